@@ -1,0 +1,44 @@
+"""Choose the packages of a lock in this folder anew: `uv run build_matrix/locks/relock.py FILE...`.
+
+A .toml lock is solved from its own `specs`, build-tools.txt from build-tools.in, and
+runtime-RELEASE-ARCH.txt from that release's own requirements.
+"""
+
+import sys
+from pathlib import Path
+
+import tomli_w
+
+from vllm_forge import pipeline, settings
+from vllm_forge.cli.terminal import Plain
+from vllm_forge.context import Context
+from vllm_forge.envs import conda, python, runtime, uv
+from vllm_forge.matrix import catalog, request
+from vllm_forge.work import settle
+
+
+def context(**flags: str) -> Context:
+    return Context(settings.load({"torch_index": "none", "smoke": "audit", **flags}), Plain())
+
+
+def relock(path: Path) -> str:
+    if path.suffix == ".toml":
+        return tomli_w.dumps(conda.solve(context(), catalog.conda_lock(path.stem)).model_dump())
+    if path.name == catalog.build_tools_lock().name:
+        # For the oldest Python, which needs the most.
+        ctx, target = context(python="3.11"), catalog.targets()["cpu-x86"]
+        oldest = python.provide(ctx, python.choose(ctx, ["3.11"]))
+        wanted = path.with_suffix(".in").read_text(encoding="utf-8").split()
+        return uv.resolve(ctx, wanted, oldest, runtime.platform(target))
+    _, release, arch = path.stem.split("-")
+    name = next(target.name for target in catalog.targets().values() if target.arch == arch)
+    path.unlink(missing_ok=True)  # or its pins would be preferred
+    ctx = context(target=name, vllm=release)
+    work = settle(ctx, request.from_settings(ctx.settings, ctx.host))
+    return pipeline.prepare(ctx, work).build.lock
+
+
+if __name__ == "__main__":
+    for argument in sys.argv[1:]:
+        text = relock(Path(argument))
+        Path(argument).write_text(text, encoding="utf-8")

@@ -1,0 +1,65 @@
+# Included right after upstream's project() call, through CMAKE_PROJECT_vllm_extensions_INCLUDE.
+# Upstream's CMake then defines its targets as usual, and forge_adjust() tunes them at the end.
+#
+#   FORGE_RECIPE      the recipes/cpu folder
+#   FORGE_TOOLCHAIN   the prefix that holds the compiler, oneDNN, libnuma and tcmalloc
+#   FORGE_TORCH_ROOT  the `torch` folder of the build environment
+#   FORGE_KERNELS     every kernel target that upstream defines, the least demanding first
+#   FORGE_ADD_SOURCES, FORGE_ADD_DEFINES   what this release needs on top of upstream's lists
+#   FORGE_SLOW        sources to start first, the longest first
+
+include_directories(BEFORE "${FORGE_RECIPE}/include")
+include_directories(SYSTEM "${FORGE_TOOLCHAIN}/include")
+link_directories("${FORGE_TOOLCHAIN}/lib")
+
+add_library(forge_compat STATIC "${FORGE_RECIPE}/src/cxx_compat.cpp")
+set_target_properties(forge_compat PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
+link_libraries(forge_compat)
+
+# vLLM preloads it from here for its workers. Upstream copies the build host's, if there is one.
+file(REAL_PATH "${FORGE_TOOLCHAIN}/lib/libtcmalloc_minimal.so.4" tcmalloc)
+install(PROGRAMS "${tcmalloc}" DESTINATION vllm/libs RENAME libtcmalloc_minimal.so.4 COMPONENT tcmalloc)
+
+# Every configure writes this header again, which would recompile the longest file. The old one is
+# set aside here, and returns with its date if the new one says the same.
+set(FORGE_GENERATED "${CMAKE_SOURCE_DIR}/csrc/cpu/cpu_attn_dispatch_generated.h")
+set(FORGE_GENERATED_BEFORE "${CMAKE_BINARY_DIR}/generated-before.h")
+if(EXISTS "${FORGE_GENERATED}")
+  file(RENAME "${FORGE_GENERATED}" "${FORGE_GENERATED_BEFORE}")
+endif()
+
+function(forge_keep_generated_date)
+  if(EXISTS "${FORGE_GENERATED}" AND EXISTS "${FORGE_GENERATED_BEFORE}")
+    file(SHA256 "${FORGE_GENERATED}" now)
+    file(SHA256 "${FORGE_GENERATED_BEFORE}" before)
+    if(now STREQUAL before)
+      file(RENAME "${FORGE_GENERATED_BEFORE}" "${FORGE_GENERATED}")
+    endif()
+  endif()
+endfunction()
+
+# Among jobs that are ready, ninja starts the one listed first.
+function(forge_order_sources target)
+  get_target_property(sources ${target} SOURCES)
+  list(APPEND sources ${FORGE_ADD_SOURCES})
+  set(first "")
+  foreach(source IN LISTS FORGE_SLOW)
+    if(source IN_LIST sources)
+      list(APPEND first "${source}")
+    endif()
+  endforeach()
+  list(PREPEND sources ${first})
+  list(REMOVE_DUPLICATES sources)
+  set_target_properties(${target} PROPERTIES SOURCES "${sources}")
+endfunction()
+
+function(forge_adjust)
+  forge_keep_generated_date()
+  foreach(target IN LISTS FORGE_KERNELS)
+    forge_order_sources(${target})
+    target_compile_definitions(${target} PRIVATE ${FORGE_ADD_DEFINES})
+    target_precompile_headers(${target} PRIVATE <torch/all.h>)
+  endforeach()
+endfunction()
+
+cmake_language(DEFER CALL forge_adjust)

@@ -1,0 +1,64 @@
+"""Choose the kernel library that suits this CPU. Added to vLLM by vllm-forge.
+
+The choice is the best variant that the wheel holds and the CPU can run. FORGE_CPU_VARIANT names
+another one.
+"""
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+_PACKAGE = Path(__file__).parent
+_OVERRIDE = "FORGE_CPU_VARIANT"
+_Variant = Mapping[str, Any]
+
+
+def _library(variant: _Variant) -> Path:
+    return _PACKAGE / f"{variant['module']}.abi3.so"
+
+
+def _lacking(variant: _Variant) -> list[str]:
+    # torch asks the CPU itself, which stays true under an emulator; /proc/cpuinfo does not.
+    # It writes avx512_f for Linux's avx512f.
+    have = {name.replace("_", "") for name, yes in torch.cpu.get_capabilities().items() if yes}
+    return [flag for flag in variant["cpu_flags"] if flag.replace("_", "") not in have]
+
+
+def _choose(known: Sequence[_Variant]) -> _Variant:
+    """`known` lists every variant of this architecture, the least demanding first."""
+    present = [variant for variant in known if _library(variant).exists()]
+    if not present:
+        raise ImportError(f"vLLM has no kernel library in {_PACKAGE}. Install the wheel again.")
+    if wanted := os.environ.get(_OVERRIDE):
+        names = ", ".join(variant["name"] for variant in present)
+        present = [variant for variant in present if variant["name"] == wanted]
+        if not present:
+            raise ImportError(f"{_OVERRIDE} is {wanted!r}, but this vLLM wheel holds: {names}.")
+    if runnable := [variant for variant in present if not _lacking(variant)]:
+        return runnable[-1]
+    suitable = [variant["name"] for variant in known if not _lacking(variant)]
+    advice = (
+        f"Use the {suitable[-1]} variant, which vllm-forge builds with --isa {suitable[-1]}."
+        if suitable
+        else "No variant of vLLM's kernels runs on it."
+    )
+    raise ImportError(
+        f"This CPU lacks {', '.join(_lacking(present[0]))}, which the {present[0]['name']} "
+        f"kernels in this vLLM wheel need. {advice}"
+    )
+
+
+_CHOSEN = _choose(json.loads((_PACKAGE / "_cpu_variant.json").read_bytes()))
+
+NAME: str = _CHOSEN["name"]
+FEATURES = frozenset(_CHOSEN["features"])
+"""A constant, so that torch.compile can trace the code that consults it."""
+
+
+def load() -> None:
+    """Register the chosen variant's kernels as torch.ops._C. Later calls change nothing."""
+    torch.ops.load_library(str(_library(_CHOSEN)))

@@ -1,0 +1,38 @@
+// What GCC 15's output needs from libstdc++ beyond the one that manylinux_2_28 promises (GCC 8's),
+// written with calls that the old one has. The kernels link it statically; the prebuilt oneDNN
+// gets it as a shared library. A second libstdc++ in the process would break exceptions instead.
+//
+// No standard header is included: they would declare these very functions.
+
+extern "C" {
+void* __cxa_begin_catch(void*) noexcept;
+[[noreturn]] void __cxa_throw_bad_array_new_length();
+[[noreturn]] void terminate() noexcept __asm__("_ZSt9terminatev");
+
+// std::exception_ptr's copy constructor and destructor. The object is one pointer.
+void copy_pointer(void** to, void* const* from) noexcept
+    __asm__("_ZNSt15__exception_ptr13exception_ptrC1ERKS0_");
+void destroy_pointer(void** self) noexcept __asm__("_ZNSt15__exception_ptr13exception_ptrD1Ev");
+
+void add_reference(void** self) noexcept
+    __asm__("_ZNSt15__exception_ptr13exception_ptr9_M_addrefEv");
+void release_reference(void** self) noexcept
+    __asm__("_ZNSt15__exception_ptr13exception_ptr10_M_releaseEv");
+[[noreturn]] void throw_bad_length() __asm__("_ZSt28__throw_bad_array_new_lengthv");
+
+// A copy that is never destroyed is one more reference.
+void add_reference(void** self) noexcept {
+  void* copy;
+  copy_pointer(&copy, self);
+}
+
+void release_reference(void** self) noexcept { destroy_pointer(self); }
+
+void throw_bad_length() { __cxa_throw_bad_array_new_length(); }
+
+// Catching first lets the terminate handler print the exception.
+[[noreturn]] void __cxa_call_terminate(void* exception) noexcept {
+  if (exception) __cxa_begin_catch(exception);
+  terminate();
+}
+}

@@ -1,0 +1,1 @@
+cmake_prefix_path = ""  # Torch_DIR is given instead

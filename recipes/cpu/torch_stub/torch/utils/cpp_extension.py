@@ -1,0 +1,2 @@
+CUDA_HOME = None
+ROCM_HOME = None

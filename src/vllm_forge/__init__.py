@@ -1,0 +1,1 @@
+"""Build vLLM from source into tagged, tested wheels."""

@@ -1,0 +1,109 @@
+"""The scikit-build-core project that is generated beside upstream's source."""
+
+from __future__ import annotations
+
+from importlib.metadata import Distribution
+from pathlib import Path
+from typing import Any
+
+from vllm_forge.backends.cpu import recipe, upstream
+from vllm_forge.envs.toolchain import Toolchain
+from vllm_forge.matrix.plan import Plan
+
+# The folders of a build folder.
+SOURCE, RECIPE, BUILD = "source", "recipe", "build"
+
+
+def project_table(distribution: Distribution, version: str) -> dict[str, Any]:
+    """Upstream's metadata as a [project] table, with our version and requirement rules."""
+    metadata = distribution.metadata
+    groups = upstream.requirements(distribution.requires or (), recipe.load().requirements)
+    entry_points: dict[str, dict[str, str]] = {}
+    for entry in distribution.entry_points:
+        entry_points.setdefault(entry.group, {})[entry.name] = entry.value
+    fields = metadata.json
+    table = {
+        "name": fields["name"],
+        "version": version,
+        "description": fields.get("summary"),
+        "readme": {
+            "text": fields.get("description", ""),
+            "content-type": fields.get("description_content_type", "text/plain"),
+        },
+        "requires-python": fields.get("requires_python"),
+        "license": fields.get("license_expression"),
+        "license-files": metadata.get_all("License-File"),
+        "authors": [{"name": name} for name in metadata.get_all("Author", [])],
+        "classifiers": metadata.get_all("Classifier"),
+        "urls": dict(line.split(", ", 1) for line in metadata.get_all("Project-URL", [])),
+        "dependencies": groups[""],
+        "optional-dependencies": {
+            extra: groups.get(extra, []) for extra in metadata.get_all("Provides-Extra", [])
+        },
+        "scripts": entry_points.pop("console_scripts", None),
+        "entry-points": entry_points,
+    }
+    return {key: value for key, value in table.items() if value}
+
+
+def modules(plan: Plan) -> list[str]:
+    return [*(variant.module for variant in plan.variants), *recipe.load().helper_modules]
+
+
+def _cmake_defines(
+    plan: Plan, folder: Path, toolchain: Toolchain, torch: Path, python: Path
+) -> dict[str, str]:
+    settings, cmake = recipe.load(), folder / RECIPE / "cmake"
+    defines = {
+        "CMAKE_CXX_COMPILER": toolchain.tool("g++"),
+        "CMAKE_CXX_FLAGS_RELEASE": " ".join(settings.cxx_flags),
+        "CMAKE_CXX_SCAN_FOR_MODULES": "OFF",
+        "CMAKE_LIBRARY_PATH": toolchain.prefix / "lib",
+        "CMAKE_PROJECT_vllm_extensions_INCLUDE": cmake / "hooks.cmake",
+        "CMAKE_SKIP_RPATH": "ON",
+        "FETCHCONTENT_FULLY_DISCONNECTED": "ON",
+        "FETCHCONTENT_SOURCE_DIR_ONEDNN": cmake / "onednn",
+        "Torch_DIR": cmake / "torch",
+        "VLLM_PYTHON_EXECUTABLE": python,
+        "VLLM_TARGET_DEVICE": "cpu",
+        "FORGE_RECIPE": folder / RECIPE,
+        "FORGE_TOOLCHAIN": toolchain.prefix,
+        "FORGE_TORCH_ROOT": torch,
+        "FORGE_KERNELS": ";".join(variant.module for variant in plan.target.variants),
+        "FORGE_ADD_SOURCES": ";".join(plan.steering.add_sources),
+        "FORGE_ADD_DEFINES": ";".join(plan.steering.add_defines),
+        "FORGE_SLOW": ";".join(settings.slow_sources),
+    }
+    return {name: str(value) for name, value in defines.items()}
+
+
+def pyproject(
+    plan: Plan, table: dict[str, Any], folder: Path, toolchain: Toolchain, torch: Path, python: Path
+) -> dict[str, Any]:
+    return {
+        "build-system": {
+            "requires": ["scikit-build-core"],
+            "build-backend": "scikit_build_core.build",
+        },
+        "project": table,
+        "tool": {
+            "scikit-build": {
+                "build-dir": BUILD,
+                "cmake": {
+                    "source-dir": SOURCE,
+                    "build-type": "Release",
+                    "define": _cmake_defines(plan, folder, toolchain, torch, python),
+                },
+                "build": {"targets": modules(plan)},
+                "install": {"components": [*modules(plan), "tcmalloc"], "strip": True},
+                # Otherwise upstream's .gitignore would drop _version.py from the wheel.
+                "sdist": {"inclusion-mode": "manual"},
+                "wheel": {
+                    "packages": [f"{SOURCE}/vllm"],
+                    "py-api": recipe.load().python_tag,
+                    "build-tag": str(plan.build_number or ""),
+                    "reproducible": True,
+                },
+            }
+        },
+    }

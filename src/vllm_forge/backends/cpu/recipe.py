@@ -1,0 +1,31 @@
+"""recipes/cpu/recipe.toml."""
+
+from __future__ import annotations
+
+from functools import cache
+
+from vllm_forge import data
+from vllm_forge.matrix import catalog
+from vllm_forge.matrix.schema import Data, DataFile
+
+FOLDER = data.RECIPES / "cpu"
+
+
+class RequirementRules(Data):
+    drop: tuple[str, ...]
+    drop_local_version: tuple[str, ...]
+
+
+class Recipe(DataFile):
+    python_tag: str
+    helper_modules: tuple[str, ...]
+    cxx_flags: tuple[str, ...]
+    job_memory_mib: int
+    slow_sources: tuple[str, ...]
+    requirements: RequirementRules
+    probes: dict[str, str]
+
+
+@cache
+def load() -> Recipe:
+    return catalog.read(FOLDER / "recipe.toml", Recipe)

@@ -1,0 +1,79 @@
+"""What upstream's own packaging says: the metadata, and the files that it would ship."""
+
+from __future__ import annotations
+
+import re
+import shutil
+from collections.abc import Iterable
+from dataclasses import dataclass
+from importlib.metadata import Distribution
+from pathlib import Path
+
+from packaging.markers import Marker
+from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
+from packaging.utils import canonicalize_name
+
+from vllm_forge import process
+from vllm_forge.backends.cpu import recipe
+from vllm_forge.backends.cpu.recipe import RequirementRules
+from vllm_forge.context import Context, Failure
+from vllm_forge.envs.uv import Venv
+from vllm_forge.errors import BuildError
+from vllm_forge.sources.tree import Source
+from vllm_forge.store.digest import tree_sha256
+
+# setuptools puts this test last, after the requirement's own marker in brackets.
+_EXTRA = re.compile(r"""(?:^|(?P<own>.*) and )extra == "(?P<extra>[^"]+)"$""")
+
+
+@dataclass(frozen=True)
+class Upstream:
+    distribution: Distribution
+    files: frozenset[str]
+
+
+def describe(ctx: Context, source: Source, release: str, tools: Venv) -> Upstream:
+    stub = recipe.FOLDER / "torch_stub"
+
+    def make(folder: Path) -> None:
+        env = process.environment(path=[tools.bin]) | {
+            "PYTHONPATH": str(stub),
+            "PYTHONDONTWRITEBYTECODE": "1",
+            "SETUPTOOLS_SCM_PRETEND_VERSION": release,
+            "VLLM_TARGET_DEVICE": "cpu",
+        }
+        failure = Failure(
+            BuildError, "vLLM's setup.py could not describe the package.", "Check your patches."
+        )
+        with ctx.store.scratch() as scratch:
+            # setup.py writes into its tree, and the stored one must not change.
+            tree, shipped = shutil.copytree(source.tree, scratch / "tree"), scratch / "shipped"
+            # The archive's own list of files is the CUDA build's, from a git checkout.
+            shutil.rmtree(tree / "vllm.egg-info", ignore_errors=True)
+            for command in (["dist_info", "-o", folder], ["build_py", "--build-lib", shipped]):
+                ctx.run([tools.python, "setup.py", "-q", *command], failure, env=env, cwd=tree)  # type: ignore[list-item]
+            names = sorted(str(p.relative_to(shipped)) for p in shipped.rglob("*") if p.is_file())
+        (folder / "files.txt").write_text("\n".join(names), encoding="utf-8")
+
+    folder = ctx.store.entry("metadata", [source.key, release, tools, tree_sha256(stub)], make)
+    files = frozenset((folder / "files.txt").read_text(encoding="utf-8").splitlines())
+    return Upstream(Distribution.at(next(folder.glob("*.dist-info"))), files)
+
+
+def requirements(texts: Iterable[str], rules: RequirementRules) -> dict[str, list[str]]:
+    """Upstream's requirements after our rules, by extra. The unconditional ones are under ""."""
+    groups: dict[str, list[str]] = {"": []}
+    for text in texts:
+        requirement, extra = Requirement(text), ""
+        name = canonicalize_name(requirement.name)
+        if name in rules.drop:
+            continue
+        if name in rules.drop_local_version:
+            public = (str(spec).partition("+")[0] for spec in requirement.specifier)
+            requirement.specifier = SpecifierSet(",".join(public))
+        if found := _EXTRA.match(str(requirement.marker)):
+            requirement.marker = Marker(found["own"]) if found["own"] else None
+            extra = found["extra"]
+        groups.setdefault(extra, []).append(str(requirement))
+    return groups

@@ -1,0 +1,1 @@
+"""Task signatures and terminal output."""

@@ -1,0 +1,77 @@
+"""How every task ends: its result or its error, as text or JSON, and the exit code."""
+
+from __future__ import annotations
+
+import errno
+import importlib
+import json
+import signal
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+
+from vllm_forge import settings
+from vllm_forge.cli import terminal
+from vllm_forge.context import Context
+from vllm_forge.errors import ForgeError, HostError, Interrupted
+
+Render = Callable[[dict[str, Any]], Iterator[str]]
+
+
+def fail(error: ForgeError, as_json: bool) -> NoReturn:
+    cause, *details = error.message.splitlines()
+    lines = [f"error: {cause}", *(f"  {line}" for line in details), error.advice]
+    if error.log:
+        lines.append(f"Full log: {error.log}")
+    print("\n".join(lines), file=sys.stderr)
+    if as_json:
+        described = {
+            "kind": error.kind,
+            "message": error.message,
+            "advice": error.advice,
+            "log": error.log and str(error.log),
+        }
+        print(json.dumps(error.report | {"error": described}, indent=2))
+    sys.exit(error.exit_code)
+
+
+def _classify(error: BaseException) -> ForgeError:
+    if isinstance(error, ForgeError):
+        return error
+    if isinstance(error, KeyboardInterrupt):
+        return Interrupted("Interrupted.", "Run the same command again to resume.")
+    if isinstance(error, OSError):
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        fix = "Free some space" if full else "Correct that"
+        return HostError(f"{error}.", f"{fix}, or move the cache with VLLM_FORGE_CACHE.")
+    return ForgeError(
+        f"vllm-forge itself failed: {type(error).__name__}: {error}",
+        "Run again with --debug, and report that output.",
+    )
+
+
+def perform(command: str, render: Render, options: dict[str, Any]) -> None:
+    """Run `module.function` of the commands package with a task's own arguments."""
+    flags = {name: options[name] for name in options if name in settings.Settings.model_fields}
+    operands = [options["path"]] if "path" in options else []
+    # A cancelled CI job or a closed terminal should stop our children just as Ctrl-C does.
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
+            signal.signal(number, signal.default_int_handler)
+    ctx = None
+    try:
+        chosen = settings.load(flags)
+        module, function = command.split(".")
+        with terminal.reporter() as reporter:
+            ctx = Context(chosen, reporter)
+            job = getattr(importlib.import_module(f"vllm_forge.commands.{module}"), function)
+            result = job(ctx, *operands)
+    except (Exception, KeyboardInterrupt) as raised:
+        if options["debug"]:
+            traceback.print_exc()
+        error = _classify(raised)
+        if ctx and ctx.log.used:
+            error.log = ctx.log.path
+        fail(error, options["json"])
+    print(json.dumps(result, indent=2) if options["json"] else "\n".join(render(result)))

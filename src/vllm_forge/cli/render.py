@@ -1,0 +1,75 @@
+"""Each task's result as text for people. `--json` prints the same result as it is."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from itertools import groupby
+from typing import Any
+
+Result = dict[str, Any]
+
+
+def _near(path: str) -> str:
+    relative = os.path.relpath(path)
+    return path if relative.startswith("..") else relative
+
+
+def _row(label: str, text: object) -> str:
+    return f"{label:<12} {text}"
+
+
+def targets(result: Result) -> Iterator[str]:
+    for target in result["targets"]:
+        yield f"{target['name']}: {target['description']} ({target['platform_tag']})"
+        yield f"  --vllm    {', '.join(target['releases'])}"
+        yield f"  --python  {', '.join(target['pythons'])}"
+        yield f"  --isa     {', '.join(target['isa'])}"
+        for variant in target["variants"]:
+            here = " (runs here)" if variant["runs_here"] else ""
+            yield f"            {variant['name']:<17} {variant['runs_on']}{here}"
+
+
+def plan(result: Result) -> Iterator[str]:
+    for wheel in result["wheels"]:
+        yield _row("wheel", wheel)
+    yield _row("result", _near(result["path"]))
+    yield _row("variants", ", ".join(result["variants"]))
+    yield _row("python", f"{result['python']['version']} from {result['python']['env']}")
+    yield _row("patches", ", ".join(result["patches"]))
+    yield _row("jobs", result["jobs"])
+    yield _row("checks", ", ".join(result["smoke"]))
+    for part, items in groupby(result["downloads"], key=lambda item: item["part"]):
+        size = sum(item["size"] for item in items if not item["cached"])
+        yield _row("download", f"{part}: " + (f"{size / 1e6:.0f} MB" if size else "in the cache"))
+    torch = result["torch"]
+    others = ", vLLM's other dependencies" if "kernels" in result["smoke"] else ""
+    yield _row(
+        "install", f"cmake, ninja, torch {torch['version']} (index: {torch['index']}){others}"
+    )
+
+
+def env(result: Result) -> Iterator[str]:
+    yield _row("python", result["python"]["executable"])
+    yield _row("compiler", result["compiler"])
+    yield "Ready: `build` with the same options has nothing left to download."
+
+
+def checks(result: Result) -> Iterator[str]:
+    """A line for each run of checks that share a group and an outcome."""
+
+    def outcome(check: Result) -> tuple[str, ...]:
+        return check["name"].rpartition(".")[0], check["status"], check["reason"], check["cpu"]
+
+    several_cpus = len({check["cpu"] for check in result["checks"]} - {None}) > 1
+    for (group, status, reason, cpu), members in groupby(result["checks"], key=outcome):
+        parts = [check["name"].rpartition(".")[2] for check in members]
+        name = f"{group}.{parts[0]}" if len(parts) == 1 else f"{group}: {', '.join(parts)}"
+        where = f" on {cpu}" if cpu and several_cpus else ""
+        yield _row(status.replace("_", " "), name + where + (f" ({reason})" if reason else ""))
+
+
+def build(result: Result) -> Iterator[str]:
+    yield from checks(result)
+    for wheel in result["wheels"]:
+        yield _near(f"{result['path']}/{wheel['file']}")

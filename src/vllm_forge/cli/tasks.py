@@ -1,0 +1,100 @@
+"""The tasks. Their signatures are the command line; an option left out falls to the settings."""
+
+from invoke.context import Context
+from invoke.tasks import task
+
+from vllm_forge.cli import render
+from vllm_forge.cli.outcome import perform
+
+
+@task(auto_shortflags=False)
+def targets(c: Context, json: bool = False, debug: bool = False) -> None:
+    """List what can be built."""
+    perform("targets.targets", render.targets, locals())
+
+
+@task(auto_shortflags=False, iterable=["patch"])
+def plan(
+    c: Context,
+    target: str | None = None,
+    vllm: str | None = None,
+    isa: str | None = None,
+    python: str | None = None,
+    env: str | None = None,
+    patch: list[str] | None = None,
+    local_version: str | None = None,
+    build_number: str | None = None,
+    smoke: str | None = None,
+    require_smoke: bool = False,
+    model: str | None = None,
+    jobs: str | None = None,
+    out: str | None = None,
+    json: bool = False,
+    debug: bool = False,
+) -> None:
+    """Show what a build would do and download, without doing it."""
+    perform("build.plan", render.plan, locals())
+
+
+@task(auto_shortflags=False, iterable=["patch"])
+def env(
+    c: Context,
+    target: str | None = None,
+    vllm: str | None = None,
+    isa: str | None = None,
+    python: str | None = None,
+    env: str | None = None,
+    patch: list[str] | None = None,
+    smoke: str | None = None,
+    model: str | None = None,
+    json: bool = False,
+    debug: bool = False,
+) -> None:
+    """Do every download and create the environments, without building."""
+    perform("build.env", render.env, locals())
+
+
+@task(auto_shortflags=False, iterable=["patch"])
+def build(
+    c: Context,
+    target: str | None = None,
+    vllm: str | None = None,
+    isa: str | None = None,
+    python: str | None = None,
+    env: str | None = None,
+    patch: list[str] | None = None,
+    local_version: str | None = None,
+    build_number: str | None = None,
+    smoke: str | None = None,
+    require_smoke: bool = False,
+    model: str | None = None,
+    jobs: str | None = None,
+    out: str | None = None,
+    json: bool = False,
+    debug: bool = False,
+) -> None:
+    """Build a wheel from source, and publish it once it has passed its checks."""
+    perform("build.build", render.build, locals())
+
+
+@task(auto_shortflags=False)
+def audit(c: Context, path: str, json: bool = False, debug: bool = False) -> None:
+    """Check a result folder or any vLLM wheel without running it."""
+    perform("check.audit", render.checks, locals())
+
+
+@task(auto_shortflags=False)
+def smoke(
+    c: Context,
+    path: str,
+    smoke: str | None = None,
+    require_smoke: bool = False,
+    model: str | None = None,
+    emulate: str | None = None,
+    python: str | None = None,
+    env: str | None = None,
+    json: bool = False,
+    debug: bool = False,
+) -> None:
+    """Check a result folder or any vLLM CPU wheel by running it."""
+    perform("check.smoke", render.checks, locals())

@@ -1,0 +1,32 @@
+"""`targets`: what can be built."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from vllm_forge.context import Context
+from vllm_forge.matrix import catalog
+
+
+def targets(ctx: Context) -> dict[str, Any]:
+    rows = []
+    for target in catalog.targets().values():
+        releases = catalog.releases(target)
+        variants = [
+            variant.model_dump(include={"name", "runs_on", "cpu_flags"})
+            | {"runs_here": ctx.host.arch == target.arch and not variant.lacking(ctx.host.flags)}
+            for variant in target.variants
+        ]
+        rows.append(
+            {
+                "name": target.name,
+                "description": target.description,
+                "arch": target.arch,
+                "platform_tag": target.platform_tag,
+                "releases": [release.version for release in releases],
+                "pythons": releases[-1].pythons,
+                "isa": target.isa_choices,
+                "variants": variants,
+            }
+        )
+    return {"targets": rows}

@@ -1,0 +1,95 @@
+"""What one run of a task carries from stage to stage."""
+
+from __future__ import annotations
+
+import os
+import signal
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from vllm_forge import process
+from vllm_forge.diagnose import first_error
+from vllm_forge.errors import ForgeError, HostError
+from vllm_forge.host.cpu import probe
+from vllm_forge.reporter import Reporter
+from vllm_forge.settings import Settings
+from vllm_forge.store.cache import Store
+
+
+@dataclass(frozen=True)
+class Failure:
+    """What to raise when a child fails, unless its output shows that the host is to blame."""
+
+    error: type[ForgeError]
+    message: str
+    advice: str
+
+
+@dataclass
+class Stage:
+    summary: str = ""
+
+
+class Context:
+    def __init__(self, settings: Settings, reporter: Reporter) -> None:
+        self.settings = settings
+        self.reporter = reporter
+        self.host = probe()
+        self.store = Store(settings.cache, reporter)
+        name = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.log"
+        self.log = process.Log(settings.cache / "logs" / name)
+        self.timings: dict[str, float] = {}
+        self.choices: dict[str, str] = {}
+
+    @contextmanager
+    def stage(self, name: str) -> Iterator[Stage]:
+        stage, began = Stage(), time.monotonic()
+        self.reporter.started(name)
+        yield stage
+        self.timings[name] = round(time.monotonic() - began, 1)
+        self.reporter.finished(name, stage.summary, self.timings[name])
+
+    def chose(self, option: str, value: object, why: str) -> None:
+        """Say and record what an `auto` picked."""
+        if option not in self.choices:
+            self.choices[option] = str(value)
+            self.reporter.note(f"{option}: {value} ({why})")
+
+    def run(
+        self,
+        argv: process.Argv,
+        failure: Failure,
+        *,
+        env: Mapping[str, str],
+        cwd: Path | None = None,
+        on_line: Callable[[str], None] | None = None,
+    ) -> list[str]:
+        """Run a child that has to succeed, and return the end of its output."""
+        child = process.run(argv, self.log, env=env, cwd=cwd, on_line=on_line)
+        if not child.ok:
+            raise failure.error(f"{failure.message}\n{explain(child)}", failure.advice)
+        return list(child.lines)
+
+
+def blame_host(child: process.Child) -> None:
+    """Raise HostError if a child that went wrong shows that the machine is at fault."""
+    finding = first_error(child.lines)
+    if finding.rule and finding.rule.host:
+        raise HostError(f"This machine could not go on:\n{finding.excerpt}", finding.rule.fix or "")
+    if child.process.returncode == -signal.SIGKILL and not child.stopped:
+        raise HostError(
+            "A process was killed, which usually means that the machine ran out of memory.",
+            "Free some memory, or raise the container's limit, and run again.",
+        )
+
+
+def explain(child: process.Child) -> str:
+    """Why `child` failed, unless the host is to blame."""
+    blame_host(child)
+    excerpt = first_error(child.lines).excerpt
+    if child.timed_out or child.process.returncode < 0 or not excerpt:
+        return f"the process {child.ending}"
+    return excerpt

@@ -1,0 +1,1 @@
+"""Pythons, the conda toolchain and virtual environments."""

@@ -1,0 +1,83 @@
+"""Environments of conda packages, made from a lock. No conda has to be installed."""
+
+from __future__ import annotations
+
+import json
+import sys
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from pathlib import Path
+
+from vllm_forge import indexes, process
+from vllm_forge.context import Context, Failure
+from vllm_forge.errors import DownloadError, HostError
+from vllm_forge.matrix.schema import CondaLock, CondaPackage
+from vllm_forge.store.download import NETWORK_ADVICE, download, is_downloaded
+
+_CHILD = (sys.executable, "-m", "vllm_forge.envs.rattler_child")
+OLDEST_HOST_GLIBC = "2.28"
+
+
+def _download_all(ctx: Context, lock: CondaLock, label: str) -> list[Path]:
+    channel = cache(lambda: indexes.conda_channel(ctx.settings))
+    total = sum(p.size for p in lock.packages if not is_downloaded(ctx.store, p.file, p.sha256))
+    received = dict.fromkeys((package.file for package in lock.packages), 0)
+    abandoned = False
+
+    with ctx.reporter.bar(label, "bytes") as advance:
+
+        def fetch(package: CondaPackage) -> Path:
+            def count(done: int, _: int) -> None:
+                if abandoned:
+                    raise KeyboardInterrupt
+                received[package.file] = done
+                advance(sum(received.values()), total)
+
+            def locate() -> str:
+                return f"{channel()}/{package.subdir}/{package.file}"
+
+            return download(ctx.store, package.file, package.sha256, locate, count)
+
+        pool = ThreadPoolExecutor(4)
+        try:
+            return list(pool.map(fetch, lock.packages))
+        finally:
+            abandoned = True
+            pool.shutdown(cancel_futures=True)
+
+
+def prefix(
+    ctx: Context, lock: CondaLock, label: str, finish: Callable[[Path], None] | None = None
+) -> Path:
+    """An environment with exactly the locked packages; `finish` adjusts a new one."""
+
+    def make(folder: Path) -> None:
+        # Downloading is ours: py-rattler neither retries nor keeps passwords out of its errors.
+        archives = _download_all(ctx, lock, label)
+        # Its package cache is thrown away, since it would install from a damaged one in silence.
+        with ctx.store.scratch() as packages:
+            ctx.run(
+                [*_CHILD, "install", folder, packages, *archives],
+                Failure(HostError, f"Could not install the {label}.", "Check the cache's disk."),
+                env=process.toolkit_environment(),
+            )
+        if finish:
+            finish(folder)
+
+    return ctx.store.entry("conda", [package.sha256 for package in lock.packages], make)
+
+
+def solve(ctx: Context, lock: CondaLock) -> CondaLock:
+    """`lock` with its packages chosen anew from its specs."""
+    with ctx.store.scratch() as scratch:
+        out = scratch / "packages.json"
+        ctx.run(
+            [*_CHILD, "solve", out, lock.subdir, OLDEST_HOST_GLIBC, *lock.specs],
+            Failure(DownloadError, f"Could not solve {' '.join(lock.specs)}.", NETWORK_ADVICE),
+            env=process.toolkit_environment(network=True)
+            | {"CHANNEL": indexes.conda_channel(ctx.settings)},
+        )
+        found = [CondaPackage.model_validate(item) for item in json.loads(out.read_bytes())]
+    kept = sorted((p for p in found if p.name not in lock.without), key=lambda p: p.name)
+    return lock.model_copy(update={"packages": tuple(kept)})

@@ -1,0 +1,37 @@
+"""This machine's processor and C library."""
+
+from __future__ import annotations
+
+import platform
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Host:
+    arch: str
+    cpu: str
+    flags: frozenset[str]
+    glibc: str | None
+    """None where there is no glibc: on Alpine, macOS or Windows."""
+
+
+def parse_cpuinfo(text: str) -> tuple[str, frozenset[str]]:
+    """The model name, and the flags that every core has."""
+    name = ""
+    cores: list[frozenset[str]] = []
+    for line in text.splitlines():
+        key, _, value = (part.strip() for part in line.partition(":"))
+        if key == "model name":
+            name = name or " ".join(value.split())
+        elif key in ("flags", "Features"):
+            cores.append(frozenset(value.split()))
+    return name, frozenset.intersection(*cores) if cores else frozenset()
+
+
+def probe() -> Host:
+    cpuinfo = Path("/proc/cpuinfo")
+    name, flags = parse_cpuinfo(cpuinfo.read_text(errors="replace") if cpuinfo.exists() else "")
+    library, version = platform.libc_ver()
+    arch = platform.machine()
+    return Host(arch, name or arch, flags, version if library == "glibc" else None)

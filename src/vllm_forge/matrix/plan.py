@@ -1,0 +1,64 @@
+"""The Plan: a Request with everything settled that names or shapes the result."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from packaging.version import Version
+
+from vllm_forge.matrix import catalog
+from vllm_forge.matrix.request import Request
+from vllm_forge.matrix.schema import Release, Steering, Target, Variant
+from vllm_forge.store.digest import value_sha256
+
+
+@dataclass(frozen=True)
+class Plan:
+    target: Target
+    release: Release
+    variants: tuple[Variant, ...]
+    version: str
+    build_number: int | None
+    python: str
+
+    @property
+    def steering(self) -> Steering:
+        return self.release.targets[self.target.name]
+
+    @property
+    def folder(self) -> str:
+        """The result's name under dist/<target>/. Only the same request gives the same name."""
+        words = [self.version, *([str(self.build_number)] if self.build_number else [])]
+        words.append(self.target.arch)
+        if self.python != catalog.defaults().default_python:
+            words.append("py" + self.python.replace(".", ""))
+        return "-".join(words)
+
+
+def make(request: Request, python: str, own_changes: Sequence[str]) -> Plan:
+    """`own_changes` holds the hashes of the user's patches, in order."""
+    labels = ["cpu"]
+    if request.variants != request.target.variants:
+        labels += [variant.label for variant in request.variants]
+    if request.local_version:
+        labels.append(request.local_version)
+    elif own_changes:
+        # The letter keeps a hash of digits alone from being read as a number and losing its zeros.
+        labels.append("p" + value_sha256(list(own_changes))[:8])
+    return Plan(
+        target=request.target,
+        release=request.release,
+        variants=request.variants,
+        version=f"{request.release.version}+{'.'.join(labels)}",
+        build_number=request.build_number,
+        python=python,
+    )
+
+
+def promised_variants(target: Target, version: Version) -> tuple[Variant, ...]:
+    """The variants that a wheel's version says it holds; none if it is not a CPU label."""
+    first, *rest = (version.local or "").split(".")
+    if first != "cpu":
+        return ()
+    return tuple(v for v in target.variants if [v.label] == rest[:1]) or target.variants

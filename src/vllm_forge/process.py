@@ -1,0 +1,172 @@
+"""Child processes: an argument list, an environment from an allow-list, and output in the log."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+import signal
+import subprocess
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import psutil
+
+Argv = Sequence[str | Path]
+
+_ALWAYS = ("HOME", "TMPDIR")
+_NETWORK = re.compile(
+    r"(?i)(https?|all|no)_proxy|netrc|ssl_cert_(file|dir)|(requests|curl)_ca_bundle"
+)
+_CREDENTIALS = re.compile(r"(?<=://)[^/\s]+@")
+_KEPT_LINES = 5000
+
+
+def redact(text: str) -> str:
+    """Hide the user name and password of every address in `text`."""
+    return _CREDENTIALS.sub("***@", text)
+
+
+def search_path(first: Iterable[Path] = ()) -> str:
+    """Our folders, then the user's, then the system's, where cmake and ninja expect `cat`."""
+    return os.pathsep.join([*map(str, first), *os.get_exec_path(), os.defpath])
+
+
+def environment(
+    *, path: Iterable[Path] = (), network: bool = False, prefixes: tuple[str, ...] = ()
+) -> dict[str, str]:
+    """A child's environment. CFLAGS, PYTHONPATH, LD_PRELOAD and the like never get through."""
+    allowed = {
+        name: value
+        for name, value in os.environ.items()
+        if name in _ALWAYS or name.startswith(prefixes) or (network and _NETWORK.fullmatch(name))
+    }
+    return allowed | {"PATH": search_path(path), "LC_ALL": "C.UTF-8", "PYTHONNOUSERSITE": "1"}
+
+
+def toolkit_environment(*, path: Iterable[Path] = (), network: bool = False) -> dict[str, str]:
+    """For a child of our own interpreter, which must find its packages wherever we found them."""
+    env = environment(path=path, network=network, prefixes=("PYTHON", "LD_LIBRARY_PATH"))
+    del env["PYTHONNOUSERSITE"]
+    return env
+
+
+class Log:
+    """The full record of one run. The file appears with its first line."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.used = False
+
+    def write(self, line: str) -> None:
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        with self.path.open("a", encoding="utf-8", errors="backslashreplace") as file:
+            file.write(redact(line) + "\n")
+        self.used = True
+
+
+@dataclass
+class Child:
+    """A process and the end of its output."""
+
+    process: subprocess.Popen[str]
+    lines: deque[str] = field(default_factory=lambda: deque(maxlen=_KEPT_LINES))
+    timed_out: bool = False
+    stopped: bool = False
+    """We ended it, rather than it or the system."""
+
+    @property
+    def ok(self) -> bool:
+        return self.process.returncode == 0
+
+    @property
+    def ending(self) -> str:
+        code = self.process.returncode
+        if self.timed_out:
+            return "did not finish in time"
+        return f"died of {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
+
+
+def _stop_session(leader: subprocess.Popen[str]) -> None:
+    """End all that `leader` started. ninja and vLLM leave its process group, not its session."""
+
+    def members() -> Iterator[psutil.Process]:
+        for process in psutil.process_iter():
+            with suppress(OSError, psutil.Error):
+                if os.getsid(process.pid) == leader.pid:
+                    yield process
+
+    for number in (signal.SIGTERM, signal.SIGKILL):
+        for process in members():
+            with suppress(psutil.Error):
+                process.send_signal(number)
+        with suppress(subprocess.TimeoutExpired):
+            leader.wait(timeout=10)
+
+
+@contextmanager
+def start(
+    argv: Argv,
+    log: Log,
+    *,
+    env: Mapping[str, str],
+    cwd: Path | None = None,
+    on_line: Callable[[str], None] | None = None,
+) -> Iterator[Child]:
+    """Run `argv` for the length of the block. Neither it nor its children outlive the block."""
+    words = [str(word) for word in argv]
+    log.write(f"$ {shlex.join(words)}")
+    process = subprocess.Popen(
+        words,
+        env=env,
+        cwd=cwd,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        encoding="utf-8",
+        errors="replace",
+        start_new_session=True,
+        umask=0o022,
+    )
+    child = Child(process)
+
+    def pump() -> None:
+        assert process.stdout is not None
+        with process.stdout:
+            for raw in process.stdout:
+                line = redact(raw.rstrip("\n"))
+                child.lines.append(line)
+                with suppress(OSError):  # on a full disk the child must still be heard to its end
+                    log.write(line)
+                if on_line:
+                    on_line(line)
+
+    reader = threading.Thread(target=pump, daemon=True)
+    try:
+        reader.start()
+        yield child
+    finally:
+        child.stopped = process.poll() is None
+        _stop_session(process)
+        reader.join(timeout=10)
+
+
+def run(
+    argv: Argv,
+    log: Log,
+    *,
+    env: Mapping[str, str],
+    cwd: Path | None = None,
+    on_line: Callable[[str], None] | None = None,
+    timeout: float | None = None,
+) -> Child:
+    with start(argv, log, env=env, cwd=cwd, on_line=on_line) as child:
+        try:
+            child.process.wait(timeout)
+        except subprocess.TimeoutExpired:
+            child.timed_out = True
+    return child

@@ -1,0 +1,126 @@
+"""Settings: flags, then VLLM_FORGE_* variables, then vllm-forge.toml."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+from urllib.parse import urlsplit
+
+import tomli
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
+
+from vllm_forge.errors import RequestError
+
+FILE_NAME = "vllm-forge.toml"
+PREFIX = "VLLM_FORGE_"
+
+Level = Literal["audit", "kernels", "generate", "serve"]
+Provider = Literal["pyenv", "conda", "system"]
+
+
+def _url(value: str) -> str:
+    parts = urlsplit(value)
+    if parts.scheme not in ("http", "https") or not parts.hostname:
+        raise ValueError("Input should be an http or https address")
+    return value
+
+
+def _torch_index(value: str) -> str:
+    if value not in ("auto", "none") and "://" not in value:
+        raise ValueError("Input should be 'auto', 'none' or an http or https address")
+    return _url(value) if "://" in value else value
+
+
+def _default_cache() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "vllm-forge"
+
+
+Url = Annotated[str, AfterValidator(_url)]
+UserPath = Annotated[Path, AfterValidator(lambda path: Path(os.path.expanduser(path)).absolute())]  # noqa: PTH111
+
+
+class Settings(BaseModel):
+    """Every option. The descriptions are the text of `--help`."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, validate_default=True)
+
+    schema_version: Literal[1] = 1
+
+    target: str | None = Field(None, description="What to build for; `targets` lists them.")
+    vllm: str | None = Field(None, description="The vLLM release. Default: the newest listed.")
+    isa: str | None = Field(None, description="Build one kernel variant, or `native` for this CPU.")
+    python: str | None = Field(None, description="The Python to build, lock and test with.")
+    env: Literal["auto", Provider] = Field(
+        "auto", description="Where that Python comes from: auto, pyenv, conda or system."
+    )
+    patch: tuple[UserPath, ...] = Field(
+        (), description="A patch, or a folder of them, to apply to the source. Repeatable."
+    )
+    local_version: str | None = Field(
+        None, description="A label for your own build, such as acme.3, in place of a hash."
+    )
+    build_number: int | None = Field(
+        None, ge=1, description="The wheel's build tag, for a re-release of one version."
+    )
+    smoke: Level | None = Field(
+        None, description="The last level to check: audit, kernels, generate or serve."
+    )
+    require_smoke: bool = Field(
+        False, description="Exit 6 unless every check that a release needs has passed."
+    )
+    model: str | None = Field(
+        None, description="A Hugging Face name or a folder to check with. Default: a tiny Llama."
+    )
+    emulate: str | None = Field(None, description="Run the checks under QEMU as this CPU model.")
+    jobs: int | None = Field(
+        None, ge=1, description="Compilers at once. Default: what the cores and memory allow."
+    )
+    out: UserPath = Field(Path("dist"), description="The folder for results. Default: dist.")
+
+    cache: UserPath = Field(default_factory=_default_cache)
+    index_url: Url | None = None
+    torch_index: Annotated[str, AfterValidator(_torch_index)] = "auto"
+    conda_channel: Url | None = None
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _from_file(path: Path) -> dict[str, Any]:
+    try:
+        return tomli.loads(path.read_text(encoding="utf-8-sig"))
+    except FileNotFoundError:
+        return {}
+    except UnicodeDecodeError as error:
+        raise RequestError(f"{path} is not UTF-8 text.", "Save it as UTF-8.") from error
+    except (OSError, tomli.TOMLDecodeError) as error:
+        raise RequestError(f"Cannot read {path}: {error}.", "Correct the file.") from error
+
+
+def load(flags: Mapping[str, Any]) -> Settings:
+    """Merge the three sources. A flag that was not given, or an empty variable, is unset."""
+    given: dict[str, tuple[Any, str]] = {}
+    for name, value in _from_file(Path(FILE_NAME)).items():
+        given[name] = value, f"`{name}` in {FILE_NAME}"
+    for variable, text in os.environ.items():
+        if variable.startswith(PREFIX) and text:
+            name = variable.removeprefix(PREFIX).lower()
+            given[name] = text.split(os.pathsep) if name == "patch" else text, variable
+    for name, value in flags.items():
+        if value is not None and value is not False and value != []:
+            given[name] = value, flag(name)
+    try:
+        return Settings.model_validate({name: value for name, (value, _) in given.items()})
+    except ValidationError as error:
+        problem = error.errors()[0]
+        origin = given[str(problem["loc"][0])][1]
+        if problem["type"] == "extra_forbidden":
+            raise RequestError(
+                f"{origin} is not a setting.", f"Choose from: {', '.join(Settings.model_fields)}."
+            ) from error
+        # The value stays out of the message: an address may hold a password.
+        expected = problem["msg"].removeprefix("Value error, ").replace("Input", "It", 1)
+        raise RequestError(f"{origin} has a wrong value.", f"{expected}.") from error

@@ -1,0 +1,1 @@
+"""The checks, and the scripts that run inside the tested environment."""

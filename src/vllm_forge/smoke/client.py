@@ -1,0 +1,74 @@
+"""The `serve` checks: what a client of a running server must get."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import requests
+
+from vllm_forge.smoke.scripts.forge_report import Mismatch
+
+_LOGPROB_TOLERANCE = 0.02
+_TIMEOUT = 900
+"""Seconds. The first request of a kind compiles its part of the sampler."""
+
+
+class Client:
+    def __init__(self, url: str, reference: Any) -> None:
+        self._url, self._model, self._samples = url, reference["model"], reference["samples"]
+        self._session = requests.Session()
+        self._session.trust_env = False  # a proxy cannot reach our loopback
+
+    def healthy(self) -> bool:
+        try:
+            return self._session.get(f"{self._url}/health", timeout=5).ok
+        except requests.RequestException:
+            return False
+
+    def _ask(self, path: str, **body: Any) -> Any:
+        body |= {"model": self._model, "ignore_eos": True, "return_token_ids": True}
+        response = self._session.post(f"{self._url}/v1/{path}", json=body, timeout=_TIMEOUT)
+        if not response.ok:
+            raise Mismatch(f"/v1/{path} answered {response.status_code}: {response.text[:300]}")
+        return response.json()["choices"][0]
+
+    def _complete(self, sample: Any, **options: Any) -> Any:
+        length = len(sample["tokens"])
+        return self._ask("completions", prompt=sample["prompt"], max_tokens=length, **options)
+
+    def completion(self) -> None:
+        for sample in self._samples:
+            tokens = self._complete(sample, temperature=0)["token_ids"]
+            if tokens != sample["tokens"]:
+                raise Mismatch(f"the server generated {tokens}, transformers {sample['tokens']}")
+
+    def logprobs(self) -> None:
+        sample = self._samples[0]
+        got = self._complete(sample, temperature=0, logprobs=2)["logprobs"]["token_logprobs"]
+        for ours, theirs in zip(got, sample["logprobs"], strict=True):
+            if not abs(ours - theirs) <= _LOGPROB_TOLERANCE:
+                raise Mismatch(f"a log probability is {ours:.3f}; transformers' is {theirs:.3f}")
+
+    def sampling(self) -> None:
+        sample = max(self._samples, key=lambda sample: len(sample["tokens"]))
+
+        def tokens(**options: Any) -> Any:
+            return self._complete(sample, **{"temperature": 2, "seed": 1} | options)["token_ids"]
+
+        first = tokens()
+        if tokens() != first:
+            raise Mismatch("one seed gave two different samples")
+        if tokens(seed=2) == first:
+            raise Mismatch("two seeds gave the same sample")
+        # Each of these leaves only the likeliest token.
+        for option, value in (("top_k", 1), ("top_p", 1e-6), ("min_p", 0.9999)):
+            if tokens(**{option: value}) != sample["tokens"]:
+                raise Mismatch(f"{option}={value} did not give the greedy tokens")
+
+    def chat(self) -> None:
+        messages = [{"role": "user", "content": "Say hello."}]
+        reply = self._ask("chat/completions", messages=messages, max_tokens=8, temperature=0)
+        if reply["message"]["role"] != "assistant" or not reply["message"]["content"]:
+            raise Mismatch(f"the chat reply is {reply['message']}")
+        if (count := len(reply["token_ids"])) != 8:
+            raise Mismatch(f"the chat reply has {count} tokens, not the 8 asked for")

@@ -1,0 +1,104 @@
+"""The levels of the smoke test, the names of their checks, and which of them a host can run."""
+
+from __future__ import annotations
+
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import get_args
+
+from packaging.version import Version
+
+from vllm_forge import process
+from vllm_forge.context import Context
+from vllm_forge.errors import CheckError
+from vllm_forge.host import resources
+from vllm_forge.matrix.schema import Target, Variant
+from vllm_forge.settings import Level
+from vllm_forge.wheels.checks import Check
+
+LEVELS: tuple[Level, ...] = get_args(Level)
+KERNELS = ("load", "activation", "norm", "rotary", "attention", "matrix")
+SERVE = ("health", "completion", "logprobs", "sampling", "chat")
+SHARED_MEMORY = 400 * resources.MIB
+"""What the rings between vLLM's engine and its worker take of /dev/shm."""
+_MEMORY: dict[Level, int] = {"kernels": 1, "generate": 2, "serve": 4}
+"""GiB that each level needs with the tiny model."""
+
+
+@dataclass(frozen=True)
+class Scope:
+    """How far the checks go on this host."""
+
+    asked: Level
+    blocked: dict[Level, str]
+    """Each level that will not run, with the reason."""
+    small_shared_memory: bool
+
+    def runs(self, level: Level) -> bool:
+        return level not in self.blocked
+
+
+def names(level: Level, variants: Sequence[Variant]) -> list[str]:
+    if level == "kernels":
+        each = [f"kernels.{variant.name}.{kernel}" for variant in variants for kernel in KERNELS]
+        return [*each, "kernels.selection"]
+    if level == "generate":
+        return [f"generate.{variant.name}" for variant in variants]
+    return [f"serve.{part}" for part in SERVE]
+
+
+def not_run(check_names: Sequence[str], reason: str | None) -> list[Check]:
+    return [Check(name=name, status="not_run", reason=reason) for name in check_names]
+
+
+def required(target: Target, variants: Sequence[Variant]) -> list[str]:
+    return [pattern.format(baseline=variants[0].name) for pattern in target.required_checks]
+
+
+def _obstacle(ctx: Context, level: Level, target: Target, baseline: Variant) -> str | None:
+    host, emulated = ctx.host, ctx.settings.emulate is not None
+    if host.arch != target.arch:
+        return f"this host is {host.arch}, not {target.arch}"
+    if host.glibc is None or Version(host.glibc) < Version(target.lock_glibc):
+        return f"vLLM's dependencies need glibc {target.lock_glibc}; this host has {host.glibc}"
+    if (free := resources.free_memory() / resources.GIB) < _MEMORY[level]:
+        return f"{level} needs {_MEMORY[level]} GiB of memory; this host has {free:.1f} free"
+    if level == "kernels":
+        return None
+    if not emulated and (lacking := baseline.lacking(host.flags)):
+        return f"this CPU lacks {', '.join(lacking)}"
+    if not shutil.which("lscpu", path=process.search_path()):
+        return "vLLM needs the lscpu command, which this host lacks; install util-linux"
+    if level == "serve" and emulated:
+        return "the server's worker processes would run outside the emulator"
+    return None
+
+
+def scope(ctx: Context, target: Target, variants: Sequence[Variant]) -> Scope:
+    """Find the host's limits before any work, so that none is later taken for a bad wheel."""
+    asked = ctx.settings.smoke or ("generate" if ctx.settings.emulate else "serve")
+    blocked: dict[Level, str] = {}
+    reason = None
+    for level in LEVELS[1:]:
+        if LEVELS.index(level) > LEVELS.index(asked):
+            reason = f"--smoke {asked} stops before it"
+        elif not reason and (reason := _obstacle(ctx, level, target, variants[0])):
+            ctx.reporter.warn(f"the checks stop before `{level}` here: {reason}")
+        if reason:
+            blocked[level] = reason
+    small = "serve" not in blocked and resources.free_shared_memory() < SHARED_MEMORY
+    if small:
+        ctx.reporter.warn("/dev/shm has under 400 MiB free, so `serve` will use no worker process")
+    return Scope(asked, blocked, small)
+
+
+def refuse_if_out_of_reach(found: Scope, patterns: Sequence[str]) -> None:
+    """For --require-smoke: no point in compiling when a required check cannot run."""
+    needed = {pattern.partition(".")[0] for pattern in patterns}
+    for level, reason in found.blocked.items():
+        if level in needed:
+            raise CheckError(
+                f"--require-smoke needs the `{level}` checks, which would not run: {reason}.",
+                "Build without it, then run `smoke PATH --require-smoke` where they can.",
+            )

@@ -1,0 +1,39 @@
+"""How a script tells the toolkit about its checks: one marked line each, on standard output."""
+
+import json
+import sys
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+MARK = "@check "
+
+
+class Mismatch(Exception):
+    """The wheel gave a wrong answer."""
+
+
+def arguments() -> Any:
+    return json.loads(sys.argv[1])
+
+
+def report(name: str, status: str, reason: str | None = None) -> None:
+    print("\n" + MARK + json.dumps({"name": name, "status": status, "reason": reason}), flush=True)
+
+
+def check(name: str, body: Callable[[], str | None]) -> bool:
+    """Run one check. What `body` returns is a remark on the pass."""
+    try:
+        remark = body()
+    except Exception as error:
+        traceback.print_exc()
+        kind = "" if isinstance(error, Mismatch) else f"{type(error).__name__}: "
+        report(name, "failed", kind + str(error).strip().partition("\n")[0])
+        return False
+    report(name, "passed", remark)
+    return True
+
+
+def mapped_files() -> set[str]:
+    with open("/proc/self/maps", errors="replace") as maps:  # noqa: PTH123
+        return {line[line.index("/") :].rstrip("\n") for line in maps if "/" in line}

@@ -1,0 +1,1 @@
+"""Get, unpack and patch a source tree."""

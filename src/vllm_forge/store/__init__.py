@@ -1,0 +1,1 @@
+"""The cache, verified downloads and file locks."""

@@ -1,0 +1,82 @@
+"""The cache. A stage's output lives under a hash of its inputs, and counts once it is whole."""
+
+from __future__ import annotations
+
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from vllm_forge.reporter import Reporter
+from vllm_forge.store.digest import value_sha256
+
+
+class Store:
+    def __init__(self, root: Path, reporter: Reporter) -> None:
+        self.root = root
+        self.made = 0
+        """How many entries this run had to make."""
+        self._reporter = reporter
+
+    def place(self, kind: str, inputs: object) -> Path:
+        return self.root / kind / value_sha256(inputs)[:20]
+
+    def has(self, kind: str, inputs: object) -> bool:
+        return _whole(self.place(kind, inputs))
+
+    def entry(self, kind: str, inputs: object, make: Callable[[Path], object]) -> Path:
+        """The folder for `inputs`, which `make` fills unless an earlier run has.
+
+        Environments hold their own path, so an entry cannot be made elsewhere and moved in. A
+        marker, written last, makes it appear at once instead.
+        """
+        folder = self.place(kind, inputs)
+        if _whole(folder):
+            return folder
+        with self.locked(folder):
+            if not _whole(folder):
+                _marker(folder).unlink(missing_ok=True)
+                shutil.rmtree(folder, ignore_errors=True)
+                folder.mkdir()
+                try:
+                    make(folder)
+                except BaseException:
+                    shutil.rmtree(folder, ignore_errors=True)
+                    raise
+                _marker(folder).touch()
+                self.made += 1
+        return folder
+
+    @contextmanager
+    def locked(self, path: Path) -> Iterator[None]:
+        """Keep other runs away from `path`."""
+        path.parent.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(path.with_name(path.name + ".lock"))
+        try:
+            lock.acquire(blocking=False)
+        except Timeout:
+            self._reporter.note(f"waiting for another run that is using {path}")
+            lock.acquire()
+        try:
+            yield
+        finally:
+            lock.release()
+
+    @contextmanager
+    def scratch(self) -> Iterator[Path]:
+        """A temporary folder on the cache's disk, which is roomier than many a /tmp."""
+        parent = self.root / "tmp"
+        parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=parent) as folder:
+            yield Path(folder)
+
+
+def _marker(folder: Path) -> Path:
+    return folder.with_name(folder.name + ".whole")
+
+
+def _whole(folder: Path) -> bool:
+    return _marker(folder).exists() and folder.is_dir()

@@ -1,0 +1,1 @@
+"""Wheel metadata, repair and audit, and the result folder."""

@@ -1,0 +1,203 @@
+"""The static checks of a wheel: tags, ELF, metadata and contents. Nothing in it is run."""
+
+from __future__ import annotations
+
+import logging
+import posixpath
+import re
+import shutil
+import tempfile
+import zipfile
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from functools import cached_property
+
+from auditwheel.architecture import Architecture
+from auditwheel.error import AuditwheelError
+from auditwheel.libc import Libc
+from auditwheel.wheel_abi import analyze_wheel_abi
+from elftools.common.exceptions import ELFError
+from packaging.metadata import Metadata
+from packaging.requirements import Requirement
+from packaging.tags import parse_tag
+from packaging.utils import canonicalize_name
+from wheel.wheelfile import WheelError, WheelFile
+
+from vllm_forge.matrix.plan import promised_variants
+from vllm_forge.matrix.schema import Target
+from vllm_forge.wheels import elf
+from vllm_forge.wheels.checks import Check
+from vllm_forge.wheels.repair import FROM_TORCH
+from vllm_forge.wheels.wheel import DAMAGE, Wheel
+
+# A GPU wheel gets these from torch's own dependencies or from the driver.
+_FROM_ELSEWHERE = frozenset({*FROM_TORCH, "libcuda*.so*", "libnvrtc.so*"})
+_ONLY_ONE_COPY = ("libstdc++*", "libgomp*")
+_SHOWN = 5
+
+
+@dataclass
+class _Audit:
+    wheel: Wheel
+    target: Target | None
+    expected_files: Collection[str]
+
+    @cached_property
+    def libraries(self) -> dict[str, elf.Library]:
+        found = {}
+        with zipfile.ZipFile(self.wheel.path) as archive:
+            for name in sorted(self.wheel.files):
+                with archive.open(name) as member:
+                    if member.read(4) == elf.MAGIC or name.endswith(".so"):
+                        with tempfile.TemporaryFile() as copy:  # seeking in a zip member is slow
+                            member.seek(0)
+                            shutil.copyfileobj(member, copy)
+                            try:
+                                found[name] = elf.inspect(copy)
+                            except ELFError as error:
+                                raise ValueError(f"{name} is not a library: {error}") from error
+        return found
+
+    def tags(self) -> Iterator[str]:
+        wheel = self.wheel
+        inside = {tag for text in wheel.wheel_file.get_all("Tag", []) for tag in parse_tag(text)}
+        if inside != wheel.tags:
+            yield f"its name and its WHEEL file differ in tags ({_some(sorted(map(str, inside)))})"
+        if any(tag.abi == "abi3" for tag in wheel.tags):
+            for name in self.libraries:
+                if re.search(r"\.cpython-\d+[^/]*\.so$", name):
+                    yield f"it is tagged abi3, but {name} is for one Python only"
+        for platform in sorted({tag.platform for tag in wheel.tags}) if self.libraries else ():
+            yield from self._platform(platform)
+
+    def _platform(self, platform: str) -> Iterator[str]:
+        for name, library in self.libraries.items():
+            if not platform.endswith(library.arch):
+                yield f"it is tagged {platform}, but {name} is for {library.arch}"
+                return
+        arch = Architecture(next(iter(self.libraries.values())).arch)
+        logging.getLogger("auditwheel").setLevel(logging.ERROR)
+        analysis = analyze_wheel_abi(
+            Libc.GLIBC,
+            arch,
+            self.wheel.path,
+            _FROM_ELSEWHERE,
+            disable_isa_ext_check=False,
+            allow_graft=False,
+            args_ldpaths="",
+        )
+        # A tag between two of auditwheel's policies is held to the older one.
+        claimed = max(
+            (p for p in analysis.policies if platform in p.aliases or _no_newer(p.name, platform)),
+            key=lambda policy: _glibc(policy.name),
+            default=None,
+        )
+        if claimed is None:
+            yield f"{platform} promises no system that it runs on; a manylinux tag would"
+            claimed = analysis.policies.get_policy_by_name(f"manylinux_2_28_{arch.value}")
+        if analysis.overall_policy < claimed:
+            allowed = {
+                f"{k}_{v}" for k, versions in claimed.symbol_versions.items() for v in versions
+            }
+            needs = sorted(analysis.external_refs[claimed.name].libs) + [
+                f"{symbol}@{version}"
+                for library in self.libraries.values()
+                for symbol, version in library.imports.items()
+                if version.partition("_")[0] in claimed.symbol_versions and version not in allowed
+            ]
+            yield (
+                f"auditwheel allows {analysis.overall_policy.name}, not {claimed.name}: "
+                f"it needs {_some(list(dict.fromkeys(needs))) or 'a newer system'}"
+            )
+
+    def elf(self) -> Iterator[str]:
+        bundled = {posixpath.basename(name) for name in self.libraries}
+        for name, library in self.libraries.items():
+            folder, base = posixpath.split(name)
+            if any(fnmatchcase(base, pattern) for pattern in _ONLY_ONE_COPY):
+                yield f"{name} is a second copy of a library that torch loads"
+            for path in library.search_paths:
+                if not path.startswith(("$ORIGIN", "${ORIGIN}")):
+                    yield f"{name} looks for libraries in {path!r}, a folder of its build machine"
+            places = [re.sub(r"\$\{?ORIGIN\}?", lambda _: folder, p) for p in library.search_paths]  # noqa: B023
+            for needed in bundled.intersection(library.needed):
+                if not any(posixpath.normpath(f"{p}/{needed}") in self.libraries for p in places):
+                    yield f"{name} cannot find the bundled {needed}"
+
+    def metadata(self) -> Iterator[str]:
+        wheel = self.wheel
+        try:
+            metadata = Metadata.from_email(wheel.metadata.as_string(), validate=False)
+            name, version, requires = metadata.name, metadata.version, wheel.requirements
+            requirements = [Requirement(text) for text in requires]
+        except ValueError as error:
+            yield f"its METADATA is malformed: {error}"
+            return
+        if (canonicalize_name(name), version) != (wheel.name, wheel.version):
+            yield f"its METADATA says {name} {version}, its name {wheel.name} {wheel.version}"
+        for requirement in requirements:
+            if requirement.url or any("+" in spec.version for spec in requirement.specifier):
+                yield f"the main index cannot supply {requirement.name}{requirement.specifier}"
+        if promised_variants(self.target, wheel.version) if self.target else ():
+            yield from self._cpu_metadata(requirements)
+
+    def _cpu_metadata(self, requirements: list[Requirement]) -> Iterator[str]:
+        pins = [spec for r in requirements if r.name == "torch" for spec in r.specifier]
+        if not any(spec.operator == "==" for spec in pins):
+            yield "it does not pin torch, although its kernels fit one release only"
+        if "vllm/_version.py" in self.wheel.files:
+            with zipfile.ZipFile(self.wheel.path) as archive:
+                text = archive.read("vllm/_version.py").decode()
+            found = re.search(r"""^__version__ = .*?['"](.*)['"]""", text, re.MULTILINE)
+            if not found or found[1] != self.wheel.version.public:
+                yield f"vllm.__version__ is not {self.wheel.version.public}, which plugins expect"
+
+    def contents(self) -> Iterator[str]:
+        wheel = self.wheel
+        with WheelFile(wheel.path) as archive:
+            for name in wheel.files:
+                with archive.open(name) as member:  # reading checks it against RECORD
+                    while member.read(1 << 20):
+                        pass
+            rows = archive.read(archive.record_path).decode().splitlines()
+        recorded = {row.rsplit(",", 2)[0].strip('"').replace('""', '"') for row in rows if row}
+        if lost := sorted({*recorded, *self.expected_files, "vllm/_version.py"} - wheel.files):
+            yield f"it lacks {_some(lost)}"
+        promised = promised_variants(self.target, wheel.version) if self.target else ()
+        for variant in self.target.variants if self.target and promised else ():
+            if variant in promised and not wheel.has_module(variant.module):
+                yield f"{wheel.version} promises the {variant.name} kernels, which it lacks"
+            if variant not in promised and wheel.has_module(variant.module):
+                yield f"it holds the {variant.name} kernels, which {wheel.version} does not say"
+
+
+def _glibc(platform: str) -> tuple[int, ...]:
+    found = re.match(r"manylinux_(\d+)_(\d+)_", platform)
+    return (int(found[1]), int(found[2])) if found else ()
+
+
+def _no_newer(policy: str, platform: str) -> bool:
+    return () < _glibc(policy) <= _glibc(platform)
+
+
+def _some(items: list[str]) -> str:
+    more = f" and {len(items) - _SHOWN} more" if len(items) > _SHOWN else ""
+    return ", ".join(items[:_SHOWN]) + more
+
+
+def _outcome(part: Callable[[], Iterator[str]]) -> Check:
+    try:
+        problems = list(part())
+    except (*DAMAGE, WheelError, AuditwheelError, ValueError, RuntimeError) as error:
+        problems = [str(error)]
+    reason = "; ".join(problems[:_SHOWN]) or None
+    return Check(
+        name=f"audit.{part.__name__}", status="failed" if reason else "passed", reason=reason
+    )
+
+
+def audit(wheel: Wheel, target: Target | None, expected_files: Collection[str] = ()) -> list[Check]:
+    """`expected_files` is what the build knows must be there, beyond what any vLLM wheel has."""
+    parts = _Audit(wheel, target, expected_files)
+    return [_outcome(part) for part in (parts.tags, parts.elf, parts.metadata, parts.contents)]

@@ -1,0 +1,93 @@
+"""manifest.json: what a result is, what it was made from, what it needs and what it passed."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, StringConstraints, ValidationError
+
+from vllm_forge.errors import RequestError, first_problem
+from vllm_forge.wheels.checks import Check
+
+FILE_NAME = "manifest.json"
+
+
+class _Part(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+
+class File(_Part):
+    file: Annotated[str, StringConstraints(pattern=r"^[^/\x00]+$")]
+    sha256: str
+
+
+class Requires(_Part):
+    cpu_flags: tuple[str, ...]
+    """Those of the least demanding variant."""
+    glibc: str
+    lock_glibc: str
+    python: str
+    """The Python that the lock is for. The wheel itself takes any that its tag allows."""
+    cxx_compiler: bool
+    chip: str | None = None
+    cann: str | None = None
+
+
+class VariantBuilt(_Part):
+    name: str
+    cpu_flags: tuple[str, ...]
+    compiled_with: tuple[str, ...]
+    """Instruction-set flags and capability macros. Upstream drops some if the compiler is old."""
+
+
+class TorchUsed(_Part):
+    version: str
+    flavour: Literal["cpu", "cuda"]
+
+
+class PatchApplied(_Part):
+    name: str
+    origin: Literal["forge", "user"]
+    sha256: str
+
+
+class Manifest(_Part):
+    schema_version: Literal[1] = 1
+    forge_version: str
+    target: str
+    arch: str
+    vllm: str
+    version: str
+    build_number: int | None
+    wheels: tuple[File, ...]
+    lock: File
+    variants: tuple[VariantBuilt, ...]
+    requires: Requires
+    unresolved: tuple[str, ...] = ()
+    inputs: dict[str, File]
+    toolchain: dict[str, str]
+    torch: TorchUsed
+    patches: tuple[PatchApplied, ...]
+    auto: dict[str, str]
+    timings: dict[str, float]
+    checks: tuple[Check, ...]
+
+
+def read(folder: Path) -> Manifest:
+    path = folder / FILE_NAME
+    try:
+        return Manifest.model_validate_json(path.read_text(encoding="utf-8-sig"))
+    except FileNotFoundError as error:
+        results = sorted(str(found.parent) for found in folder.glob(f"*/{FILE_NAME}"))
+        results += sorted(str(found.parent) for found in folder.glob(f"*/*/{FILE_NAME}"))
+        raise RequestError(
+            f"{folder} is not a result: it has no {FILE_NAME}.",
+            f"Choose from: {', '.join(results)}." if results else "Name a result or a wheel.",
+        ) from error
+    except (OSError, ValueError) as error:
+        problem = first_problem(error) if isinstance(error, ValidationError) else error
+        raise RequestError(
+            f"Cannot read {path}: {problem}.",
+            "Restore the file. If a later vllm-forge wrote it, upgrade this one.",
+        ) from error

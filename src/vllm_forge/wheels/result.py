@@ -1,0 +1,109 @@
+"""The result folder: wheels, manifest, lock and JUnit report."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from xml.etree import ElementTree
+
+from vllm_forge.errors import RequestError
+from vllm_forge.host.resources import nearest_existing
+from vllm_forge.store.cache import Store
+from vllm_forge.wheels import checks, manifest
+from vllm_forge.wheels.checks import Check
+from vllm_forge.wheels.manifest import Manifest
+
+LOCK_NAME = "requirements.lock"
+JUNIT_NAME = "junit.xml"
+_NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
+
+
+def junit(name: str, results: Sequence[Check]) -> str:
+    statuses = [check.status for check in results]
+    root = ElementTree.Element("testsuites")
+    suite = ElementTree.SubElement(
+        root,
+        "testsuite",
+        name=name,
+        tests=str(len(statuses)),
+        failures=str(statuses.count("failed")),
+        skipped=str(statuses.count("not_run")),
+    )
+    for check in results:
+        title = f"{check.name} [{check.cpu}]" if check.cpu else check.name
+        case = ElementTree.SubElement(suite, "testcase", classname=name, name=title)
+        if check.status != "passed":
+            kind = "failure" if check.status == "failed" else "skipped"
+            ElementTree.SubElement(case, kind, message=check.reason or "")
+    ElementTree.indent(root)
+    return _NOT_XML.sub("\ufffd", ElementTree.tostring(root, encoding="unicode")) + "\n"
+
+
+def _write_reports(folder: Path, record: Manifest) -> None:
+    for name, text in (
+        (JUNIT_NAME, junit(f"{record.target} {record.version}", record.checks)),
+        (manifest.FILE_NAME, record.model_dump_json(indent=2) + "\n"),
+    ):
+        draft = folder / f".{name}.draft"
+        draft.write_text(text, encoding="utf-8")
+        draft.replace(folder / name)
+
+
+def _lock_for(store: Store, folder: Path) -> Path:
+    return store.place("results", folder.resolve())
+
+
+def check_destination(folder: Path) -> None:
+    """Refuse, before any work, a place that publishing could not or should not write."""
+    parent = nearest_existing(folder.parent)
+    if not (parent.is_dir() and os.access(parent, os.W_OK | os.X_OK)):
+        raise RequestError(f"Cannot write a result under {parent}.", "Choose another --out.")
+    if folder.exists() and not (folder / manifest.FILE_NAME).is_file():
+        raise RequestError(
+            f"{folder} exists and is not a result.", "Move it away, or choose another --out."
+        )
+
+
+def publish(store: Store, folder: Path, record: Manifest, wheel: Path, lock: str) -> Manifest:
+    """Put the result in place, whole or not at all. Files that we did not write there stay."""
+    check_destination(folder)
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with (
+        store.locked(_lock_for(store, folder)),
+        tempfile.TemporaryDirectory(dir=folder.parent, prefix=".publishing-") as scratch,
+    ):
+        new, old = Path(scratch, "new"), Path(scratch, "old")
+        if folder.exists():
+            shutil.copytree(folder, new, symlinks=True)
+            with suppress(RequestError):  # an unreadable manifest is simply replaced
+                earlier = manifest.read(folder)
+                for replaced in earlier.wheels:
+                    (new / replaced.file).unlink(missing_ok=True)
+                if (earlier.wheels, earlier.lock) == (record.wheels, record.lock):
+                    merged = checks.merge(earlier.checks, record.checks)
+                    record = record.model_copy(update={"checks": tuple(merged)})
+        new.mkdir(exist_ok=True)
+        shutil.copyfile(wheel, new / wheel.name)
+        (new / LOCK_NAME).write_text(lock, encoding="utf-8")
+        _write_reports(new, record)
+        try:
+            if folder.exists():
+                folder.rename(old)
+            new.rename(folder)
+        finally:
+            if old.exists() and not folder.exists():
+                old.rename(folder)
+    return record
+
+
+def add_checks(store: Store, folder: Path, more: Sequence[Check]) -> Manifest:
+    with store.locked(_lock_for(store, folder)):
+        record = manifest.read(folder)
+        record = record.model_copy(update={"checks": tuple(checks.merge(record.checks, more))})
+        _write_reports(folder, record)
+    return record

@@ -1,0 +1,68 @@
+"""A wheel file, as its name and metadata describe it."""
+
+from __future__ import annotations
+
+import zipfile
+import zlib
+from dataclasses import dataclass
+from email.message import Message
+from email.parser import Parser
+from pathlib import Path
+
+from packaging.tags import Tag
+from packaging.utils import InvalidWheelFilename, parse_wheel_filename
+from packaging.version import Version
+
+from vllm_forge.errors import CheckError, RequestError
+
+MAX_UNPACKED_BYTES = 16 << 30
+DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError)
+"""What reading a damaged archive raises."""
+
+
+@dataclass(frozen=True)
+class Wheel:
+    path: Path
+    name: str
+    version: Version
+    tags: frozenset[Tag]
+    files: frozenset[str]
+    metadata: Message
+    wheel_file: Message
+
+    @property
+    def requirements(self) -> list[str]:
+        return self.metadata.get_all("Requires-Dist", [])
+
+    def has_module(self, module: str) -> bool:
+        return any(f.startswith(f"vllm/{module}.") and f.endswith(".so") for f in self.files)
+
+
+def open_wheel(path: Path) -> Wheel:
+    try:
+        name, version, _, tags = parse_wheel_filename(path.name)
+    except InvalidWheelFilename as error:
+        raise RequestError(
+            f"{path} is not named like a wheel: {error}.",
+            "Give it back the name that it was built with, or name a result folder.",
+        ) from error
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if sum(item.file_size for item in archive.infolist()) > MAX_UNPACKED_BYTES:
+                raise RequestError(
+                    f"{path} unpacks to more than {MAX_UNPACKED_BYTES >> 30} GiB.",
+                    "No vLLM wheel does; check where it came from.",
+                )
+            files = frozenset(item for item in archive.namelist() if not item.endswith("/"))
+            (info,) = {top for f in files if (top := f.split("/")[0]).endswith(".dist-info")}
+            metadata, wheel_file = (
+                Parser().parsestr(archive.read(f"{info}/{part}").decode())
+                for part in ("METADATA", "WHEEL")
+            )
+    except (*DAMAGE, KeyError, ValueError) as error:
+        raise CheckError(
+            f"{path} is not a whole wheel: {error}.", "Copy, download or build it again."
+        ) from error
+    if "vllm/__init__.py" not in files:
+        raise RequestError(f"{path} does not hold vLLM.", "Name a vLLM wheel or a result folder.")
+    return Wheel(path, name, version, tags, files, metadata, wheel_file)

@@ -1,0 +1,116 @@
+"""One build as a whole: all that is settled before its first download, and its manifest."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+
+from packaging.version import Version
+
+from vllm_forge.backends.cpu.backend import CpuBackend
+from vllm_forge.backends.protocol import Backend, Build, Built
+from vllm_forge.context import Context
+from vllm_forge.envs import python
+from vllm_forge.envs.conda import OLDEST_HOST_GLIBC
+from vllm_forge.errors import HostError
+from vllm_forge.host import resources
+from vllm_forge.matrix import plan
+from vllm_forge.matrix.plan import Plan
+from vllm_forge.matrix.request import Request
+from vllm_forge.smoke import bench, levels
+from vllm_forge.sources import tree
+from vllm_forge.sources.patches import Patch
+from vllm_forge.store.digest import file_sha256
+from vllm_forge.wheels import manifest, result
+from vllm_forge.wheels.checks import Check
+
+_COLD_DISK_GIB = {False: 7, True: 12}
+"""What a build adds to an empty cache, by whether it installs vLLM's dependencies too."""
+
+
+@dataclass(frozen=True)
+class Work:
+    plan: Plan
+    patches: list[Patch]
+    python: python.Choice
+    backend: Backend
+    scope: levels.Scope
+    required: list[str]
+    folder: Path
+
+
+def settle(ctx: Context, request: Request) -> Work:
+    """Nothing is downloaded or written here."""
+    settings, target = ctx.settings, request.target
+    bench.check_model_option(settings.model)
+    patches = tree.series(request)
+    choice = python.choose(ctx, request.release.pythons)
+    planned = plan.make(request, choice.minor, [p.sha256 for p in patches if p.origin == "user"])
+    if settings.isa == "native":
+        ctx.chose("isa", planned.variants[0].name, "the best that this CPU runs")
+    return Work(
+        plan=planned,
+        patches=patches,
+        python=choice,
+        backend=CpuBackend(target),
+        scope=levels.scope(ctx, target, planned.variants),
+        required=levels.required(target, planned.variants) if settings.require_smoke else [],
+        folder=settings.out / target.name / planned.folder,
+    )
+
+
+def preflight(ctx: Context, work: Work) -> None:
+    """Stop now for what would otherwise stop the build late."""
+    host, target = ctx.host, work.plan.target
+    if host.arch != target.arch or Version(host.glibc or "0") < Version(OLDEST_HOST_GLIBC):
+        raise HostError(
+            f"{target.name} builds on {target.arch} Linux with glibc {OLDEST_HOST_GLIBC} or later; "
+            f"this is {host.arch} with {f'glibc {host.glibc}' if host.glibc else 'no glibc'}.",
+            "Use such a machine or container.",
+        )
+    levels.refuse_if_out_of_reach(work.scope, work.required)
+    free, wanted = resources.free_disk(ctx.store.root), _COLD_DISK_GIB[work.scope.runs("kernels")]
+    if not (ctx.store.root / "torch").exists() and free < wanted * resources.GIB:
+        ctx.reporter.warn(
+            f"{ctx.store.root} has {free / resources.GIB:.0f} GiB free, and a first build can take "
+            f"{wanted}; VLLM_FORGE_CACHE moves it"
+        )
+
+
+def describe(
+    ctx: Context, work: Work, build: Build, built: Built, checks: Sequence[Check]
+) -> manifest.Manifest:
+    planned, source = work.plan, work.plan.release.source
+    return manifest.Manifest(
+        forge_version=version("vllm-forge"),
+        target=planned.target.name,
+        arch=planned.target.arch,
+        vllm=planned.release.version,
+        version=planned.version,
+        build_number=planned.build_number,
+        wheels=(manifest.File(file=built.wheel.name, sha256=file_sha256(built.wheel)),),
+        lock=manifest.File(
+            file=result.LOCK_NAME, sha256=hashlib.sha256(build.lock.encode()).hexdigest()
+        ),
+        variants=built.variants,
+        requires=manifest.Requires(
+            cpu_flags=planned.variants[0].cpu_flags,
+            glibc=planned.target.glibc,
+            lock_glibc=planned.target.lock_glibc,
+            python=planned.python,
+            cxx_compiler=True,
+        ),
+        inputs={"source": manifest.File(file=source.file, sha256=source.sha256), **build.inputs},
+        toolchain=dict(build.tool_versions),
+        torch=manifest.TorchUsed(version=build.torch.version, flavour=build.torch.flavour),
+        patches=tuple(
+            manifest.PatchApplied(name=patch.name, origin=patch.origin, sha256=patch.sha256)
+            for patch in work.patches
+        ),
+        auto=dict(ctx.choices),
+        timings=dict(ctx.timings),
+        checks=tuple(checks),
+    )
