@@ -48,7 +48,9 @@ def settle(ctx: Context, request: Request) -> Work:
     bench.check_model_option(settings.model)
     patches = tree.series(request)
     choice = python.choose(ctx, request.release.pythons)
-    planned = plan.make(request, choice.minor, [p.sha256 for p in patches if p.origin == "user"])
+    own = [patch for patch in patches if patch.origin == "user"]
+    edited = [file.path for patch in own for file in patch.files]
+    planned = plan.make(request, choice.minor, [patch.sha256 for patch in own], edited)
     if settings.isa == "native":
         ctx.chose("isa", planned.variants[0].name, "the best that this CPU runs")
     return Work(

@@ -7,10 +7,19 @@
 #   FORGE_KERNELS     every kernel target that upstream defines, the least demanding first
 #   FORGE_ADD_SOURCES, FORGE_ADD_DEFINES   what this release needs on top of upstream's lists
 #   FORGE_SLOW        sources to start first, the longest first
+#   FORGE_BATCHES     groups of sources to compile as one file, with commas inside a group
 
 include_directories(BEFORE "${FORGE_RECIPE}/include")
 include_directories(SYSTEM "${FORGE_TOOLCHAIN}/include")
 link_directories("${FORGE_TOOLCHAIN}/lib")
+
+# Error messages hold file names, which must not tell where the wheel was built.
+add_compile_options(
+  "-ffile-prefix-map=${CMAKE_SOURCE_DIR}=vllm"
+  "-ffile-prefix-map=${CMAKE_BINARY_DIR}=build"
+  "-ffile-prefix-map=${FORGE_RECIPE}=recipe"
+  "-ffile-prefix-map=${FORGE_TOOLCHAIN}=toolchain"
+  "-ffile-prefix-map=${FORGE_TORCH_ROOT}=torch")
 
 add_library(forge_compat STATIC "${FORGE_RECIPE}/src/cxx_compat.cpp")
 set_target_properties(forge_compat PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
@@ -53,12 +62,23 @@ function(forge_order_sources target)
   set_target_properties(${target} PROPERTIES SOURCES "${sources}")
 endfunction()
 
+function(forge_group_sources)
+  set(number 0)
+  foreach(batch IN LISTS FORGE_BATCHES)
+    math(EXPR number "${number} + 1")
+    string(REPLACE "," ";" sources "${batch}")
+    set_source_files_properties(${sources} PROPERTIES UNITY_GROUP "batch${number}")
+  endforeach()
+endfunction()
+
 function(forge_adjust)
   forge_keep_generated_date()
+  forge_group_sources()
   foreach(target IN LISTS FORGE_KERNELS)
     forge_order_sources(${target})
     target_compile_definitions(${target} PRIVATE ${FORGE_ADD_DEFINES})
     target_precompile_headers(${target} PRIVATE <torch/all.h>)
+    set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
   endforeach()
 endfunction()
 

@@ -74,7 +74,8 @@ def check(program: str, words: Sequence[str], tasks: Collection, core: ParserCon
         parser.error(f"--{option} does not apply to {name}")
     if "--" in words:
         parser.error("nothing can follow --")
-    for option in options:
-        if option.startswith("--") and options.count(option) > 1 and option != "--patch":
+    flags = [option.partition("=")[0] for option in options if option.startswith("--")]
+    for option in flags:
+        if flags.count(option) > 1 and option != "--patch":
             parser.error(f"{option} is given twice")
     parser.parse_args(options)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from packaging.version import Version
@@ -21,10 +21,18 @@ class Plan:
     version: str
     build_number: int | None
     python: str
+    edited: frozenset[str]
+    """The source files that the user has changed."""
 
     @property
     def steering(self) -> Steering:
         return self.release.targets[self.target.name]
+
+    @property
+    def batches(self) -> list[list[str]]:
+        """An edited file is compiled alone: it may clash with the others, and may change again."""
+        kept = ([f for f in batch if f not in self.edited] for batch in self.steering.batches)
+        return [batch for batch in kept if batch]
 
     @property
     def folder(self) -> str:
@@ -36,7 +44,9 @@ class Plan:
         return "-".join(words)
 
 
-def make(request: Request, python: str, own_changes: Sequence[str]) -> Plan:
+def make(
+    request: Request, python: str, own_changes: Sequence[str] = (), edited: Iterable[str] = ()
+) -> Plan:
     """`own_changes` holds the hashes of the user's patches, in order."""
     labels = ["cpu"]
     if request.variants != request.target.variants:
@@ -53,6 +63,7 @@ def make(request: Request, python: str, own_changes: Sequence[str]) -> Plan:
         version=f"{request.release.version}+{'.'.join(labels)}",
         build_number=request.build_number,
         python=python,
+        edited=frozenset(edited),
     )
 
 

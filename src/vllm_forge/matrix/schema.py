@@ -68,6 +68,7 @@ class Steering(Data):
     patches: tuple[str, ...]
     add_sources: tuple[str, ...] = ()
     add_defines: tuple[str, ...] = ()
+    batches: tuple[tuple[str, ...], ...] = ()
 
 
 class Release(DataFile):

@@ -8,8 +8,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from vllm_forge.reporter import Reporter
 from vllm_forge.store.digest import value_sha256
 
@@ -17,8 +15,6 @@ from vllm_forge.store.digest import value_sha256
 class Store:
     def __init__(self, root: Path, reporter: Reporter) -> None:
         self.root = root
-        self.made = 0
-        """How many entries this run had to make."""
         self._reporter = reporter
 
     def place(self, kind: str, inputs: object) -> Path:
@@ -47,12 +43,13 @@ class Store:
                     shutil.rmtree(folder, ignore_errors=True)
                     raise
                 _marker(folder).touch()
-                self.made += 1
         return folder
 
     @contextmanager
     def locked(self, path: Path) -> Iterator[None]:
         """Keep other runs away from `path`."""
+        from filelock import FileLock, Timeout  # slow to import, and a refusal needs no lock
+
         path.parent.mkdir(parents=True, exist_ok=True)
         lock = FileLock(path.with_name(path.name + ".lock"))
         try:

@@ -2,22 +2,14 @@
 
 from __future__ import annotations
 
-import logging
 import posixpath
 import re
-import shutil
-import tempfile
 import zipfile
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from functools import cached_property
 
-from auditwheel.architecture import Architecture
 from auditwheel.error import AuditwheelError
-from auditwheel.libc import Libc
-from auditwheel.wheel_abi import analyze_wheel_abi
-from elftools.common.exceptions import ELFError
 from packaging.metadata import Metadata
 from packaging.requirements import Requirement
 from packaging.tags import parse_tag
@@ -26,15 +18,13 @@ from wheel.wheelfile import WheelError, WheelFile
 
 from vllm_forge.matrix.plan import promised_variants
 from vllm_forge.matrix.schema import Target
-from vllm_forge.wheels import elf
+from vllm_forge.wheels import policy
 from vllm_forge.wheels.checks import Check
-from vllm_forge.wheels.repair import FROM_TORCH
+from vllm_forge.wheels.policy import some
 from vllm_forge.wheels.wheel import DAMAGE, Wheel
 
-# A GPU wheel gets these from torch's own dependencies or from the driver.
-_FROM_ELSEWHERE = frozenset({*FROM_TORCH, "libcuda*.so*", "libnvrtc.so*"})
 _ONLY_ONE_COPY = ("libstdc++*", "libgomp*")
-_SHOWN = 5
+_PROBLEMS_SHOWN = 5
 
 
 @dataclass
@@ -43,86 +33,35 @@ class _Audit:
     target: Target | None
     expected_files: Collection[str]
 
-    @cached_property
-    def libraries(self) -> dict[str, elf.Library]:
-        found = {}
-        with zipfile.ZipFile(self.wheel.path) as archive:
-            for name in sorted(self.wheel.files):
-                with archive.open(name) as member:
-                    if member.read(4) == elf.MAGIC or name.endswith(".so"):
-                        with tempfile.TemporaryFile() as copy:  # seeking in a zip member is slow
-                            member.seek(0)
-                            shutil.copyfileobj(member, copy)
-                            try:
-                                found[name] = elf.inspect(copy)
-                            except ELFError as error:
-                                raise ValueError(f"{name} is not a library: {error}") from error
-        return found
-
     def tags(self) -> Iterator[str]:
         wheel = self.wheel
         inside = {tag for text in wheel.wheel_file.get_all("Tag", []) for tag in parse_tag(text)}
         if inside != wheel.tags:
-            yield f"its name and its WHEEL file differ in tags ({_some(sorted(map(str, inside)))})"
+            yield f"its name and its WHEEL file differ in tags ({some(sorted(map(str, inside)))})"
         if any(tag.abi == "abi3" for tag in wheel.tags):
-            for name in self.libraries:
+            for name in self.wheel.libraries:
                 if re.search(r"\.cpython-\d+[^/]*\.so$", name):
                     yield f"it is tagged abi3, but {name} is for one Python only"
-        for platform in sorted({tag.platform for tag in wheel.tags}) if self.libraries else ():
-            yield from self._platform(platform)
-
-    def _platform(self, platform: str) -> Iterator[str]:
-        for name, library in self.libraries.items():
-            if not platform.endswith(library.arch):
-                yield f"it is tagged {platform}, but {name} is for {library.arch}"
-                return
-        arch = Architecture(next(iter(self.libraries.values())).arch)
-        logging.getLogger("auditwheel").setLevel(logging.ERROR)
-        analysis = analyze_wheel_abi(
-            Libc.GLIBC,
-            arch,
-            self.wheel.path,
-            _FROM_ELSEWHERE,
-            disable_isa_ext_check=False,
-            allow_graft=False,
-            args_ldpaths="",
-        )
-        # A tag between two of auditwheel's policies is held to the older one.
-        claimed = max(
-            (p for p in analysis.policies if platform in p.aliases or _no_newer(p.name, platform)),
-            key=lambda policy: _glibc(policy.name),
-            default=None,
-        )
-        if claimed is None:
-            yield f"{platform} promises no system that it runs on; a manylinux tag would"
-            claimed = analysis.policies.get_policy_by_name(f"manylinux_2_28_{arch.value}")
-        if analysis.overall_policy < claimed:
-            allowed = {
-                f"{k}_{v}" for k, versions in claimed.symbol_versions.items() for v in versions
-            }
-            needs = sorted(analysis.external_refs[claimed.name].libs) + [
-                f"{symbol}@{version}"
-                for library in self.libraries.values()
-                for symbol, version in library.imports.items()
-                if version.partition("_")[0] in claimed.symbol_versions and version not in allowed
-            ]
-            yield (
-                f"auditwheel allows {analysis.overall_policy.name}, not {claimed.name}: "
-                f"it needs {_some(list(dict.fromkeys(needs))) or 'a newer system'}"
-            )
+        for platform in (
+            sorted({tag.platform for tag in wheel.tags}) if self.wheel.libraries else ()
+        ):
+            yield from policy.violations(wheel, platform)
 
     def elf(self) -> Iterator[str]:
-        bundled = {posixpath.basename(name) for name in self.libraries}
-        for name, library in self.libraries.items():
+        bundled = {posixpath.basename(name) for name in self.wheel.libraries}
+        for name, library in self.wheel.libraries.items():
             folder, base = posixpath.split(name)
             if any(fnmatchcase(base, pattern) for pattern in _ONLY_ONE_COPY):
                 yield f"{name} is a second copy of a library that torch loads"
             for path in library.search_paths:
                 if not path.startswith(("$ORIGIN", "${ORIGIN}")):
                     yield f"{name} looks for libraries in {path!r}, a folder of its build machine"
-            places = [re.sub(r"\$\{?ORIGIN\}?", lambda _: folder, p) for p in library.search_paths]  # noqa: B023
+            paths = (path.replace("${ORIGIN}", "$ORIGIN") for path in library.search_paths)
+            places = [path.replace("$ORIGIN", folder or ".") for path in paths]
             for needed in bundled.intersection(library.needed):
-                if not any(posixpath.normpath(f"{p}/{needed}") in self.libraries for p in places):
+                if not any(
+                    posixpath.normpath(f"{p}/{needed}") in self.wheel.libraries for p in places
+                ):
                     yield f"{name} cannot find the bundled {needed}"
 
     def metadata(self) -> Iterator[str]:
@@ -163,7 +102,7 @@ class _Audit:
             rows = archive.read(archive.record_path).decode().splitlines()
         recorded = {row.rsplit(",", 2)[0].strip('"').replace('""', '"') for row in rows if row}
         if lost := sorted({*recorded, *self.expected_files, "vllm/_version.py"} - wheel.files):
-            yield f"it lacks {_some(lost)}"
+            yield f"it lacks {some(lost)}"
         promised = promised_variants(self.target, wheel.version) if self.target else ()
         for variant in self.target.variants if self.target and promised else ():
             if variant in promised and not wheel.has_module(variant.module):
@@ -172,26 +111,12 @@ class _Audit:
                 yield f"it holds the {variant.name} kernels, which {wheel.version} does not say"
 
 
-def _glibc(platform: str) -> tuple[int, ...]:
-    found = re.match(r"manylinux_(\d+)_(\d+)_", platform)
-    return (int(found[1]), int(found[2])) if found else ()
-
-
-def _no_newer(policy: str, platform: str) -> bool:
-    return () < _glibc(policy) <= _glibc(platform)
-
-
-def _some(items: list[str]) -> str:
-    more = f" and {len(items) - _SHOWN} more" if len(items) > _SHOWN else ""
-    return ", ".join(items[:_SHOWN]) + more
-
-
 def _outcome(part: Callable[[], Iterator[str]]) -> Check:
     try:
         problems = list(part())
     except (*DAMAGE, WheelError, AuditwheelError, ValueError, RuntimeError) as error:
         problems = [str(error)]
-    reason = "; ".join(problems[:_SHOWN]) or None
+    reason = "; ".join(problems[:_PROBLEMS_SHOWN]) or None
     return Check(
         name=f"audit.{part.__name__}", status="failed" if reason else "passed", reason=reason
     )

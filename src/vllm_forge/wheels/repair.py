@@ -8,10 +8,9 @@ from pathlib import Path
 
 from vllm_forge import process
 from vllm_forge.context import Context, Failure
-from vllm_forge.errors import BuildError
-
-FROM_TORCH = ("libtorch*.so", "libc10*.so", "libgomp.so.1")
-"""torch has loaded these before vLLM's kernels load, and its copy must be the only one."""
+from vllm_forge.errors import BuildError, CheckError
+from vllm_forge.wheels import policy
+from vllm_forge.wheels.wheel import open_wheel
 
 EPOCH = "315532800"
 """The date of every file in a wheel: 1980, the earliest that a zip file can hold."""
@@ -26,16 +25,19 @@ def patchelf() -> Path:
 
 def repair(ctx: Context, wheel: Path, platform_tag: str, libraries: Path, out: Path) -> None:
     """Only `libraries` is searched, so that nothing of the build host's gets in."""
+    if symbols := policy.too_new(open_wheel(wheel), platform_tag):
+        raise CheckError(
+            f"The wheel cannot be {platform_tag}: it needs {policy.some(symbols)}.",
+            "Change the patch that uses them, or define them in recipes/cpu/src/cxx_compat.cpp.",
+        )
     ctx.run(
         [
             *(sys.executable, "-m", "auditwheel", "repair", wheel, "--wheel-dir", out),
             *("--plat", platform_tag, "--only-plat", "--ldpaths", libraries),
-            *(f"--exclude={name}" for name in FROM_TORCH),
+            *(f"--exclude={name}" for name in policy.FROM_TORCH),
         ],
         Failure(
-            BuildError,
-            f"The wheel cannot be made {platform_tag}.",
-            f"`vllm-forge audit {wheel}` shows what it needs. A patch may have added that.",
+            BuildError, "auditwheel could not repair the wheel.", "Check what your patches link."
         ),
         env=process.toolkit_environment(path=[patchelf().parent]) | {"SOURCE_DATE_EPOCH": EPOCH},
     )

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import shutil
+import tempfile
 import zipfile
 import zlib
 from dataclasses import dataclass
 from email.message import Message
 from email.parser import Parser
+from functools import cached_property
 from pathlib import Path
 
+from elftools.common.exceptions import ELFError
 from packaging.tags import Tag
 from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 from packaging.version import Version
 
 from vllm_forge.errors import CheckError, RequestError
+from vllm_forge.wheels import elf
 
 MAX_UNPACKED_BYTES = 16 << 30
 DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError)
@@ -33,6 +38,22 @@ class Wheel:
     @property
     def requirements(self) -> list[str]:
         return self.metadata.get_all("Requires-Dist", [])
+
+    @cached_property
+    def libraries(self) -> dict[str, elf.Library]:
+        found = {}
+        with zipfile.ZipFile(self.path) as archive:
+            for name in sorted(self.files):
+                with archive.open(name) as member:
+                    if member.read(4) == elf.MAGIC or name.endswith(".so"):
+                        with tempfile.TemporaryFile() as copy:  # seeking in a zip member is slow
+                            member.seek(0)
+                            shutil.copyfileobj(member, copy)
+                            try:
+                                found[name] = elf.inspect(copy)
+                            except ELFError as error:
+                                raise ValueError(f"{name} is not a library: {error}") from error
+        return found
 
     def has_module(self, module: str) -> bool:
         return any(f.startswith(f"vllm/{module}.") and f.endswith(".so") for f in self.files)

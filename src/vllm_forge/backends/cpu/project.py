@@ -58,6 +58,7 @@ def _cmake_defines(
         "CMAKE_CXX_COMPILER": toolchain.tool("g++"),
         "CMAKE_CXX_FLAGS_RELEASE": " ".join(settings.cxx_flags),
         "CMAKE_CXX_SCAN_FOR_MODULES": "OFF",
+        "CMAKE_EXPORT_COMPILE_COMMANDS": "ON",
         "CMAKE_LIBRARY_PATH": toolchain.prefix / "lib",
         "CMAKE_PROJECT_vllm_extensions_INCLUDE": cmake / "hooks.cmake",
         "CMAKE_SKIP_RPATH": "ON",
@@ -73,6 +74,7 @@ def _cmake_defines(
         "FORGE_ADD_SOURCES": ";".join(plan.steering.add_sources),
         "FORGE_ADD_DEFINES": ";".join(plan.steering.add_defines),
         "FORGE_SLOW": ";".join(settings.slow_sources),
+        "FORGE_BATCHES": ";".join(",".join(batch) for batch in plan.batches),
     }
     return {name: str(value) for name, value in defines.items()}
 

@@ -1,0 +1,202 @@
+"""The whole pipeline up to the audit, with the real toolchain, on a tiny vLLM."""
+
+import ctypes
+import dataclasses
+import json
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+from support import tiny_vllm
+from support.loopback import Server
+from support.wheels import library
+
+from vllm_forge import pipeline
+from vllm_forge.backends.cpu import libraries
+from vllm_forge.errors import BuildError, CheckError, RequestError
+from vllm_forge.matrix import request
+from vllm_forge.matrix.schema import Archive, Steering
+from vllm_forge.store.download import download
+from vllm_forge.wheels import elf, manifest, result
+from vllm_forge.wheels.checks import Check
+from vllm_forge.wheels.wheel import open_wheel
+from vllm_forge.work import settle
+
+pytestmark = pytest.mark.toolchain
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory, toolchain):
+    """The source's description, and a password-protected index of it and of torch."""
+    folder = tmp_path_factory.mktemp("tiny")
+    with Server(folder / "served") as server:
+        file = tiny_vllm.source_archive(folder)
+        source = Archive(file=file.name, sha256=server.offer("cpu", "vllm", file), size=1)
+        server.offer("cpu", "torch", tiny_vllm.torch_wheel(folder, toolchain))
+        yield source, server.protect("me", "s3cret/@") + "/cpu"
+
+
+@pytest.fixture
+def build(context, warm_cache, tiny):
+    source, index = tiny
+
+    def run(**options):
+        defaults = {"target": "cpu-x86", "isa": "avx2", "smoke": "audit", "jobs": 1}
+        ctx = run.ctx = context(cache=warm_cache, torch_index=index, **defaults | options)
+        url = f"{index}/vllm/{source.file}"
+        download(ctx.store, source.file, source.sha256, lambda: url, lambda *_: None)
+        asked = request.from_settings(ctx.settings, ctx.host)
+        changes = {"source": source, "targets": {"cpu-x86": Steering(patches=())}}
+        asked = dataclasses.replace(asked, release=asked.release.model_copy(update=changes))
+        return pipeline.build(ctx, settle(ctx, asked))
+
+    return run
+
+
+def patch(file, old, new, line):
+    Path("my.patch").write_text(
+        f"--- a/{file}\n+++ b/{file}\n@@ -{line} +{line} @@\n-{old}\n+{new}\n"
+    )
+    return ["my.patch"]
+
+
+def kernel_patch(statement):
+    return patch("csrc/cpu/activation.cpp", "  return 1;", statement, 2)
+
+
+def test_a_result_is_whole(build, forge):
+    folder, record = build(isa="all")
+    assert folder == Path("dist/cpu-x86/0.35.0+cpu-x86_64").absolute()
+    name = "vllm-0.35.0+cpu-cp311-abi3-manylinux_2_28_x86_64.whl"
+    assert {p.name for p in folder.iterdir()} == {
+        name,
+        "manifest.json",
+        "requirements.lock",
+        "junit.xml",
+    }
+    assert manifest.read(folder) == record
+    assert (record.torch.version, record.torch.flavour) == ("2.14.0+cpu", "cpu")
+    assert record.variants[0].compiled_with == ("-mavx2",)
+    assert {c.name: c.status for c in record.checks}["serve.chat"] == "not_run"
+    suite = ElementTree.parse(folder / "junit.xml").find("testsuite")
+    assert int(suite.get("tests")) - int(suite.get("skipped")) == 4
+
+    wheel = open_wheel(folder / name)
+    assert wheel.requirements[0] == "torch==2.14.0"
+    assert len(wheel.requirements) == 2
+    assert wheel.requirements[1].startswith("pandas; ")
+    assert wheel.metadata.get_all("Provides-Extra") == ["bench", "video"]
+    assert {"vllm/tuning.json", "vllm/libs/libtcmalloc_minimal.so.4"} <= wheel.files
+    assert any(file.startswith("vllm.libs/libnuma-") for file in wheel.files)
+    with zipfile.ZipFile(wheel.path) as archive:
+        assert b"_cpu_variant.FEATURES" in archive.read("vllm/probing.py")
+        assert b"vllm = vllm:main" in archive.read("vllm-0.35.0+cpu.dist-info/entry_points.txt")
+
+    lock = (folder / "requirements.lock").read_text()
+    assert lock.startswith("torch==2.14.0+cpu \\\n    --hash=sha256:")
+    for text in (lock, (folder / "manifest.json").read_text(), build.ctx.log.path.read_text()):
+        assert "s3cret" not in text
+    assert forge("audit", folder).returncode == 0
+    with (folder / name).open("ab") as file:
+        file.write(b"x")
+    assert forge("audit", folder).returncode == 6
+
+
+def test_the_same_request_again_runs_nothing_and_loses_nothing(build):
+    folder, first = build()
+    (folder / "notes.txt").write_text("mine")
+    elsewhere = Check(name="generate.avx2", status="passed", cpu="another")
+    result.add_checks(build.ctx.store, folder, [elsewhere])
+    _, second = build()
+    assert not build.ctx.log.used
+    assert second.wheels == first.wheels
+    assert [check for check in second.checks if check.name == elsewhere.name] == [elsewhere]
+    assert (folder / "notes.txt").read_text() == "mine"
+    assert list(folder.parent.iterdir()) == [folder]
+
+
+def test_a_patch_recompiles_one_file_and_changes_the_version(build):
+    build(build_number=7)
+    _, record = build(patch=kernel_patch("  return 2;"))
+    assert record.version.startswith("0.35.0+cpu.avx2.p")
+    compiled = [
+        line for line in build.ctx.log.path.read_text().splitlines() if "Building CXX" in line
+    ]
+    assert [Path(line).name for line in compiled] == ["activation.cpp.o"]
+
+
+def test_a_compile_error_is_shown_and_nothing_is_published(build):
+    with pytest.raises(BuildError, match=r"activation\.cpp:2:\d+: error: .*nonsense"):
+        build(patch=kernel_patch("  return nonsense;"))
+    assert not Path("dist").exists()
+
+
+def test_a_wheel_without_its_kernels_is_not_published(build):
+    old = "  install(TARGETS ${name} LIBRARY DESTINATION vllm COMPONENT ${name})"
+    with pytest.raises(CheckError, match="promises the avx2 kernels"):
+        build(patch=patch("CMakeLists.txt", old, old.replace("vllm", "elsewhere"), 14))
+    assert not Path("dist").exists()
+
+
+def test_a_wheel_that_needs_a_newer_system_is_not_published(build):
+    call = 'void too_new() __asm__("_ZSt21ios_base_library_initv"); too_new(); return 1;'
+    with pytest.raises(CheckError, match="GLIBCXX_3.4.32"):
+        build(patch=kernel_patch(call))
+    assert not Path("dist").exists()
+
+
+def test_a_folder_that_is_not_ours_is_not_replaced(build):
+    folder = Path("dist/cpu-x86/0.35.0+cpu.avx2-x86_64")
+    folder.mkdir(parents=True)
+    with pytest.raises(RequestError, match="is not a result"):
+        build()
+
+
+def test_a_conda_python_builds_for_every_python(build, tmp_path):
+    folder, record = build(env="conda", python="3.13")
+    assert folder.name.endswith("-py313")
+    assert record.toolchain["python"].startswith("3.13.")
+    with zipfile.ZipFile(folder / record.wheels[0].file) as archive:
+        module = ctypes.PyDLL(archive.extract("vllm/spinloop.abi3.so", tmp_path))
+    if sys.version_info < (3, 12):  # later ones count no references to False
+        before = sys.getrefcount(False)
+        for _ in range(1000):
+            module.no()
+        assert sys.getrefcount(False) > before + 900
+
+
+THROWS = """
+#include <exception>
+#include <bits/functexcept.h>
+static int alive;
+struct Counted { Counted() { ++alive; } ~Counted() { --alive; } };
+extern "C" int trial() {
+  std::exception_ptr kept;
+  try { throw Counted(); } catch (...) { auto first = std::current_exception(); kept = first; }
+  int result = alive;
+  kept = nullptr;
+  try { std::__throw_bad_array_new_length(); } catch (std::exception&) { result += 100; }
+  return result + 10 * alive;
+}
+"""
+
+
+def test_a_library_runs_on_our_functions_in_place_of_new_libstdcxx(
+    context, warm_cache, toolchain, tmp_path
+):
+    compat = libraries.portable(context(cache=warm_cache), toolchain) / "libforge_compat.so"
+    path = library(toolchain, tmp_path, THROWS)
+    assert "CXXABI_1.3.13" in subprocess.getoutput(f"'{toolchain.tool('readelf')}' -V '{path}'")
+    elf.drop_version_needs(path, elf.exports(compat))
+    versions = subprocess.check_output([toolchain.tool("readelf"), "-V", path], text=True)
+    assert "CXXABI_1.3.13" not in versions
+    assert "GLIBCXX_3.4.29" not in versions
+    # Loading libstdc++ first and ours globally makes ours win, as where libstdc++ lacks them.
+    code = (
+        "import ctypes, os, sys; ctypes.CDLL('libstdc++.so.6', os.RTLD_NOW)\n"
+        "ctypes.CDLL(sys.argv[1], os.RTLD_GLOBAL); print(ctypes.CDLL(sys.argv[2]).trial())"
+    )
+    assert json.loads(subprocess.check_output([sys.executable, "-c", code, compat, path])) == 101
