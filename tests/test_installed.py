@@ -24,7 +24,8 @@ def test_the_wheel_holds_the_data_and_runs_elsewhere(tmp_path):
         assert tree_hashes(tmp_path / "site/vllm_forge/_data" / folder) == tree_hashes(
             ROOT / folder
         )
-    code = "import sys, vllm_forge.data as d, vllm_forge.cli.program as p; print(d.MATRIX, file=sys.stderr); p.main()"
+    code = "import sys, vllm_forge.data as d; print(d.MATRIX, file=sys.stderr)\n"
+    code += "from vllm_forge.cli.program import main; main()"
     done = subprocess.run(
         [sys.executable, "-c", code, "plan", "--target", "cpu-x86", "--json"],
         env=os.environ | {"PYTHONPATH": str(tmp_path / "site")},

@@ -143,7 +143,7 @@ def test_a_wheel_without_its_kernels_is_not_published(build):
 
 def test_a_wheel_that_needs_a_newer_system_is_not_published(build):
     call = 'void too_new() __asm__("_ZSt21ios_base_library_initv"); too_new(); return 1;'
-    with pytest.raises(CheckError, match="GLIBCXX_3.4.32"):
+    with pytest.raises(CheckError, match=r"GLIBCXX_3\.4\.32"):
         build(patch=kernel_patch(call))
     assert not Path("dist").exists()
 
@@ -189,9 +189,10 @@ def test_a_library_runs_on_our_functions_in_place_of_new_libstdcxx(
 ):
     compat = libraries.portable(context(cache=warm_cache), toolchain) / "libforge_compat.so"
     path = library(toolchain, tmp_path, THROWS)
-    assert "CXXABI_1.3.13" in subprocess.getoutput(f"'{toolchain.tool('readelf')}' -V '{path}'")
+    readelf = [toolchain.tool("readelf"), "-V", path]
+    assert "CXXABI_1.3.13" in subprocess.check_output(readelf, text=True)
     elf.drop_version_needs(path, elf.exports(compat))
-    versions = subprocess.check_output([toolchain.tool("readelf"), "-V", path], text=True)
+    versions = subprocess.check_output(readelf, text=True)
     assert "CXXABI_1.3.13" not in versions
     assert "GLIBCXX_3.4.29" not in versions
     # Loading libstdc++ first and ours globally makes ours win, as where libstdc++ lacks them.

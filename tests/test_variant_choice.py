@@ -1,4 +1,4 @@
-"""The loader that goes into the wheel. Here a namespace plays the CPU; test_result.py uses QEMU."""
+"""The loader in the wheel. A namespace plays the CPU here; test_real_wheel.py has QEMU."""
 
 import runpy
 import shutil

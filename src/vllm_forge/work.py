@@ -45,7 +45,7 @@ class Work:
 def settle(ctx: Context, request: Request) -> Work:
     """Nothing is downloaded or written here."""
     settings, target = ctx.settings, request.target
-    bench.check_model_option(settings.model)
+    bench.check_options(ctx, target)
     patches = tree.series(request)
     choice = python.choose(ctx, request.release.pythons)
     own = [patch for patch in patches if patch.origin == "user"]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import importlib
 import json
+import platform
 import signal
 import sys
 import traceback
@@ -55,6 +56,10 @@ def perform(command: str, render: Render, options: dict[str, Any]) -> None:
     """Run `module.function` of the commands package with a task's own arguments."""
     flags = {name: options[name] for name in options if name in settings.Settings.model_fields}
     operands = [options["path"]] if "path" in options else []
+    if platform.system() != "Linux":
+        fail(
+            HostError("vllm-forge runs on Linux only.", "Use a container or WSL."), options["json"]
+        )
     # A cancelled CI job or a closed terminal should stop our children just as Ctrl-C does.
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
@@ -74,4 +79,5 @@ def perform(command: str, render: Render, options: dict[str, Any]) -> None:
         if ctx and ctx.log.used:
             error.log = ctx.log.path
         fail(error, options["json"])
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # `| head` is no error
     print(json.dumps(result, indent=2) if options["json"] else "\n".join(render(result)))

@@ -35,7 +35,9 @@ def plan(result: Result) -> Iterator[str]:
         yield _row("wheel", wheel)
     yield _row("result", _near(result["path"]))
     yield _row("variants", ", ".join(result["variants"]))
-    yield _row("python", f"{result['python']['version']} from {result['python']['env']}")
+    python = result["python"]
+    missing = " (to be installed)" if python["env"] == "pyenv" and not python["executable"] else ""
+    yield _row("python", f"{python['version']} from {python['env']}{missing}")
     yield _row("patches", ", ".join(result["patches"]))
     yield _row("jobs", result["jobs"])
     yield _row("checks", ", ".join(result["smoke"]))

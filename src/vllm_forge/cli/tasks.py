@@ -27,6 +27,7 @@ def plan(
     smoke: str | None = None,
     require_smoke: bool = False,
     model: str | None = None,
+    emulate: str | None = None,
     jobs: str | None = None,
     out: str | None = None,
     json: bool = False,
@@ -47,6 +48,7 @@ def env(
     patch: list[str] | None = None,
     smoke: str | None = None,
     model: str | None = None,
+    emulate: str | None = None,
     json: bool = False,
     debug: bool = False,
 ) -> None:
@@ -68,6 +70,7 @@ def build(
     smoke: str | None = None,
     require_smoke: bool = False,
     model: str | None = None,
+    emulate: str | None = None,
     jobs: str | None = None,
     out: str | None = None,
     json: bool = False,

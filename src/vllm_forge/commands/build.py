@@ -46,6 +46,7 @@ def plan(ctx: Context) -> dict[str, Any]:
         "python": {
             "version": found.version if found else planned.python,
             "env": work.python.provider,
+            "executable": found and str(found.executable),
         },
         "torch": {"version": planned.release.torch, "index": redact(ctx.settings.torch_index)},
         "patches": [patch.name for patch in work.patches],

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 
+from vllm_forge.backends.cpu import recipe, upstream
 from vllm_forge.context import Context
 from vllm_forge.envs import python, runtime
 from vllm_forge.errors import CheckError, ForgeError, RequestError, invalid_choice
@@ -98,12 +98,13 @@ def _lock(ctx: Context, subject: _Subject, target: Target, interpreter: python.P
     if subject.record:
         return (subject.path / subject.record.lock.file).read_text(encoding="utf-8")
     wheel = subject.wheel
-    wanted = [text for text in wheel.requirements if "extra" not in str(Requirement(text).marker)]
+    # torch==X+cpu, as upstream's wheels have it, would rule out the main index.
+    rules = recipe.load().requirements.model_copy(update={"drop": ()})
+    wanted = upstream.requirements(wheel.requirements, rules)[""]
     return runtime.lock(ctx, wanted, interpreter, target, wheel.version.public)
 
 
 def smoke(ctx: Context, path: str) -> dict[str, Any]:
-    bench.check_model_option(ctx.settings.model)
     subject = _open(path)
     wheel, target = subject.wheel, subject.target
     variants = run.variants_in(wheel, target) if target else []
@@ -113,6 +114,7 @@ def smoke(ctx: Context, path: str) -> dict[str, Any]:
             f"{wheel.path.name} holds no CPU kernels for {', '.join(catalog.targets())}.",
             "`smoke` runs CPU wheels; `audit` checks any.",
         )
+    bench.check_options(ctx, target)
     choice = _choose_python(ctx, subject, target)
     scope = levels.scope(ctx, target, variants)
     done = _audit(ctx, subject)

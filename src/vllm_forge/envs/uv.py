@@ -91,8 +91,10 @@ def install_lock(
     ctx: Context, python: Path, lock: str, label: str, *, options: process.Argv = ()
 ) -> None:
     """Install exactly the wheels of `lock`, each checked against its hash."""
-    variables = {}
+    variables, advice = {}, NETWORK_ADVICE
     from_torch_index = any("+" in pin.version for pin in pins(lock).values())
+    if from_torch_index:
+        advice += " This lock needs VLLM_FORGE_TORCH_INDEX to offer torch's CPU builds."
     if from_torch_index and (extra := torch_index(ctx)):
         # The main index is asked first. Hashes make "unsafe" safe: no index can swap a file.
         variables = {
@@ -107,7 +109,7 @@ def install_lock(
             *("pip", "install", "--python", python, "--require-hashes", "--no-deps"),
             *("--only-binary", ":all:", *options, "-r", scratch / "lock.txt"),
         ]
-        failure = Failure(DownloadError, f"Could not install {label}.", NETWORK_ADVICE)
+        failure = Failure(DownloadError, f"Could not install {label}.", advice)
         _uv(ctx, args, failure, **variables)
 
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import json
-import os
 import shutil
+import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -35,8 +35,10 @@ def script(python: Path, name: str, /, **arguments: object) -> list[str]:
     return [str(python), str(SCRIPTS / f"{name}.py"), json.dumps(arguments, default=str)]
 
 
-def check_model_option(model: str | None) -> None:
-    """Refuse at once what can be neither a model's folder nor its name."""
+def check_options(ctx: Context, target: Target) -> None:
+    """Refuse a wrong --emulate or --model before any work."""
+    _emulator(ctx, target)
+    model = ctx.settings.model
     if model is None or (Path(model).expanduser() / "config.json").is_file():
         return
     if Path(model).exists() or model.startswith((".", "/", "~")) or model.count("/") > 1:
@@ -46,7 +48,7 @@ def check_model_option(model: str | None) -> None:
         )
 
 
-def emulator(ctx: Context, target: Target) -> tuple[str, ...]:
+def _emulator(ctx: Context, target: Target) -> tuple[str, ...]:
     """The words that go before a command to run it as the CPU that --emulate names."""
     model = ctx.settings.emulate
     if model is None:
@@ -54,8 +56,9 @@ def emulator(ctx: Context, target: Target) -> tuple[str, ...]:
     qemu = shutil.which(f"qemu-{target.arch}", path=process.search_path())
     if qemu is None:
         raise HostError(f"--emulate needs qemu-{target.arch} on PATH.", "Install qemu-user.")
-    listing = process.run([qemu, "-cpu", "help"], ctx.log, env=process.environment()).lines
-    rows = (line.removeprefix("x86").split() for line in listing if line.startswith(("x86", " ")))
+    listing = subprocess.run([qemu, "-cpu", "help"], capture_output=True, text=True, check=False)
+    models = listing.stdout.partition("Recognized")[0].splitlines()  # CPU flags follow that word
+    rows = (line.removeprefix("x86").split() for line in models if line.startswith(("x86", " ")))
     known = [words[0] for words in rows if words]
     if model.partition(",")[0] not in known:
         raise invalid_choice("CPU model", model, (name for name in known if "-v" not in name))
@@ -88,7 +91,7 @@ def _reference(ctx: Context, dependencies: uv.Venv) -> Path:
         ctx.run(argv, failure, env=process.environment() | {"HF_HUB_OFFLINE": "1"}, cwd=out)
 
     files = sorted(model.iterdir()) if model else []
-    state = [(file, (stat := os.stat(file)).st_size, stat.st_mtime_ns) for file in files]  # noqa: PTH116
+    state = [(file, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
     inputs = [dependencies, file_sha256(SCRIPTS / "make_reference.py"), state]
     return ctx.store.entry("references", inputs, make) / "reference.json"
 
@@ -97,7 +100,7 @@ def prepare(ctx: Context, target: Target, scope: Scope, python: Python, lock: st
     """None if only the audit will run."""
     if not scope.runs("kernels"):
         return None
-    qemu = emulator(ctx, target)
+    qemu = _emulator(ctx, target)
     label = f"vLLM's {len(uv.pins(lock))} dependencies"
     dependencies = uv.locked_venv(ctx, python, lock, label)
 

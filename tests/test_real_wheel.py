@@ -1,0 +1,135 @@
+"""A real wheel on other CPUs, and every running check against a wheel that is broken on purpose.
+
+FORGE_TEST_RESULT=dist/cpu-x86/0.35.0+cpu.avx2-x86_64 pytest -m result
+"""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+from support.wheels import repack
+
+pytestmark = [pytest.mark.result, pytest.mark.usefixtures("users_cache")]
+
+RESULT = Path(os.environ.get("FORGE_TEST_RESULT", "")).absolute()
+KERNELS = "vllm/_C_AVX2.abi3.so"
+LLAMA = "vllm/model_executor/models/llama.py"
+
+
+@pytest.fixture
+def smoke(forge, tmp_path):
+    """Smoke-test a copy of the wheel after some edits: (exit code, reasons by status and name)."""
+
+    def run(*options, replace=None, append=None):
+        def edit(files):
+            for name, text in (append or {}).items():
+                files[name] += b"\n" + text.encode()
+            for name, (old, new) in (replace or {}).items():
+                assert old in files[name]
+                files[name] = files[name].replace(old, new)
+
+        return outcome(
+            forge("smoke", repack(next(RESULT.glob("*.whl")), tmp_path, edit), "--json", *options)
+        )
+
+    return run
+
+
+def outcome(done):
+    found = {"passed": {}, "failed": {}, "not_run": {}}
+    report = json.loads(done.stdout)
+    assert "checks" in report, done.stderr
+    for check in report["checks"]:
+        found[check["status"]][check["name"]] = check["reason"]
+    return done.returncode, found
+
+
+def test_an_emulated_haswell_adds_its_checks_to_the_result(forge, tmp_path):
+    folder = shutil.copytree(RESULT, tmp_path / "result")
+    assert forge("smoke", folder, "--smoke", "kernels", "--emulate", "Haswell").returncode == 0
+    recorded = json.loads((folder / "manifest.json").read_text())["checks"]
+    attention = [check for check in recorded if check["name"] == "kernels.avx2.attention"]
+    assert {(c["status"], c["emulated"]) for c in attention} == {
+        ("passed", False),
+        ("passed", True),
+    }
+
+
+def test_a_cpu_without_avx2_gets_a_message(smoke):
+    code, found = smoke("--smoke", "kernels", "--emulate", "Nehalem")
+    assert code == 0
+    assert "lacks avx2" in found["not_run"]["kernels.avx2.load"]
+    assert "This CPU lacks avx2, f16c" in found["passed"]["kernels.selection"]
+
+
+def test_on_a_better_cpu_vllm_uses_only_what_the_variant_has(smoke):
+    # bfloat16 is where vLLM would reach for AMX.
+    pretend = """
+import torch
+for name in ("avx512", "avx512_bf16", "amx_tile", "amx_fp16"):
+    setattr(torch.cpu, f"_is_{name}_supported", lambda: True)
+"""
+    use = """
+if "check_selection" in __import__("sys").argv[0]:
+    import torch
+    from vllm.model_executor.layers.utils import check_cpu_sgl_kernel
+    from vllm.v1.attention.backends.cpu_attn import _get_attn_isa
+    assert torch.cpu._is_amx_tile_supported()
+    assert _get_attn_isa(torch.bfloat16, 128, 64) == "vec"
+    assert not check_cpu_sgl_kernel(64, 64, torch.bfloat16)
+"""
+    edits = {"vllm/env_override.py": pretend, "vllm/__init__.py": use}
+    code, found = smoke("--smoke", "generate", append=edits)
+    assert (code, found["failed"]) == (0, {})
+    assert "generate.avx2" in found["passed"]
+
+
+def test_kernels_with_wrong_numbers_are_not_published(forge):
+    patch = Path(__file__).with_name("data") / "wrong-kernels.patch"
+    code, found = outcome(
+        forge("build", "--target=cpu-x86", "--isa=avx2", "--patch", patch, "--json")
+    )
+    assert code == 6
+    kinds = ("activation", "norm", "rotary", "attention", "matrix")
+    assert list(found["failed"]) == [f"kernels.avx2.{kind}" for kind in kinds]
+    assert all("from torch" in reason for reason in found["failed"].values())
+    assert not Path("dist").exists()
+
+
+def test_a_library_that_does_not_load(smoke):
+    code, found = smoke(
+        "--smoke", "kernels", replace={KERNELS: (b"_ZN3c105Error", b"_ZN3c105Wrong")}
+    )
+    assert (code, list(found["failed"])) == (6, ["kernels.avx2.load"])
+
+
+def test_a_wheel_that_loads_no_kernels(smoke):
+    lazy = {"vllm/platforms/cpu.py": (b"return load()", b"return None")}
+    code, found = smoke("--smoke", "kernels", replace=lazy)
+    assert (code, list(found["failed"])) == (6, ["kernels.selection"])
+
+
+def test_a_model_that_generates_wrong_tokens(smoke):
+    code, found = smoke(replace={LLAMA: (b"return logits", b"return logits.roll(1, -1)")})
+    assert (code, list(found["failed"])) == (6, ["generate.avx2"])
+    assert "serve.health" in found["not_run"]
+
+
+def test_a_server_that_does_not_start(smoke):
+    code, found = smoke(append={"vllm/entrypoints/cli/serve.py": "raise OSError('broken')"})
+    assert (code, found["failed"]) == (6, {"serve.health": "OSError: broken"})
+
+
+def test_a_server_that_answers_wrongly(smoke):
+    only_served = b'return logits if "generate" in __import__("sys").argv[0] else -2 * logits'
+    chat = "vllm/entrypoints/openai/chat_completion/api_router.py"
+    code, found = smoke(
+        replace={LLAMA: (b"return logits", only_served), chat: (b"/v1/chat/", b"/v0/chat/")},
+        append={"vllm/env_override.py": "os.environ['VLLM_CPU_CI_ENV'] = '1'"},  # no compiling
+    )
+    assert code == 6
+    assert list(found["failed"]) == [
+        f"serve.{n}" for n in ("completion", "logprobs", "sampling", "chat")
+    ]
