@@ -155,6 +155,15 @@ def test_a_folder_that_is_not_ours_is_not_replaced(build):
         build()
 
 
+@pytest.mark.skipif(
+    not any(Path("/usr/include").glob("python3.1[123]")), reason="needs python3-dev"
+)
+def test_the_distributions_own_python_builds(build, monkeypatch):
+    monkeypatch.setenv("PATH", "/usr/bin")
+    _, record = build(env="system")
+    assert Path(f"/usr/bin/python{record.requires.python}").exists()
+
+
 def test_a_conda_python_builds_for_every_python(build, tmp_path):
     folder, record = build(env="conda", python="3.13")
     assert folder.name.endswith("-py313")

@@ -47,6 +47,21 @@ function(forge_keep_generated_date)
   endif()
 endfunction()
 
+# Debian's Python keeps pyconfig.h in /usr/include/<multiarch>, outside our sysroot. Only that one
+# folder is let in: the rest of /usr/include belongs to the host's glibc.
+set(FORGE_MULTIARCH "${CMAKE_BINARY_DIR}/multiarch")
+include_directories(SYSTEM "${FORGE_MULTIARCH}")
+
+function(forge_link_multiarch_python)
+  cmake_path(GET Python_INCLUDE_DIRS PARENT_PATH includes)
+  cmake_path(GET Python_INCLUDE_DIRS FILENAME python)
+  set(multiarch "${CMAKE_SYSTEM_PROCESSOR}-linux-gnu")
+  file(MAKE_DIRECTORY "${FORGE_MULTIARCH}/${multiarch}")
+  if(EXISTS "${includes}/${multiarch}/${python}")
+    file(CREATE_LINK "${includes}/${multiarch}/${python}" "${FORGE_MULTIARCH}/${multiarch}/${python}" SYMBOLIC)
+  endif()
+endfunction()
+
 # Among jobs that are ready, ninja starts the one listed first.
 function(forge_order_sources target)
   get_target_property(sources ${target} SOURCES)
@@ -73,6 +88,7 @@ endfunction()
 
 function(forge_adjust)
   forge_keep_generated_date()
+  forge_link_multiarch_python()
   forge_group_sources()
   foreach(target IN LISTS FORGE_KERNELS)
     forge_order_sources(${target})

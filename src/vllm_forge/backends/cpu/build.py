@@ -100,11 +100,10 @@ class CpuBuild:
             "PYTHONPATH": str(folder / project.RECIPE / "torch_stub"),
             "SOURCE_DATE_EPOCH": repair.EPOCH,
         }
-        failure = Failure(
-            BuildError,
-            "vLLM did not compile.",
-            "Correct the patch that causes this and run again; finished files are kept.",
-        )
+        advice = f"Delete {folder} and run again. If that fails too, report it with the log."
+        if self._plan.edited:
+            advice = "Correct your patch and run again; finished files are kept."
+        failure = Failure(BuildError, "vLLM did not compile.", advice)
         with self._ctx.reporter.bar("compiling", "steps") as advance:
 
             def count(line: str) -> None:
