@@ -70,7 +70,7 @@ def test_jobs_are_capped_by_memory(context, monkeypatch, cores, gib, jobs):
 @pytest.fixture
 def roomy(context, monkeypatch):
     monkeypatch.setattr(resources, "free_memory", lambda: 16 * GIB)
-    ctx = context()
+    ctx = context(require_smoke=True)
     ctx.host = Host("x86_64", "Haswell", frozenset({"avx2", "f16c"}), "2.36")
     return ctx
 
@@ -86,7 +86,7 @@ def test_a_host_limit_blocks_its_level_and_the_later_ones(roomy, monkeypatch):
     scope = levels.scope(roomy, X86, X86.variants[1:])
     assert list(scope.blocked) == ["generate", "serve"]
     with pytest.raises(CheckError, match="this CPU lacks avx512f"):
-        levels.refuse_if_out_of_reach(scope, levels.required(X86, X86.variants[1:]))
+        levels.refuse_if_out_of_reach(scope, levels.required(roomy, X86, X86.variants[1:]))
     monkeypatch.setattr(resources, "free_memory", lambda: 3 * GIB)
     assert list(levels.scope(roomy, X86, X86.variants).blocked) == ["serve"]
     roomy.host = Host("x86_64", "Haswell", roomy.host.flags, "2.28")

@@ -15,7 +15,8 @@ pytestmark = [pytest.mark.result, pytest.mark.usefixtures("users_cache")]
 
 RESULT = Path(os.environ.get("FORGE_TEST_RESULT", "")).absolute()
 KERNELS = "vllm/_C_AVX2.abi3.so"
-LLAMA = "vllm/model_executor/models/llama.py"
+RUNNER = "vllm/v1/worker/cpu/standalone_model_runner.py"
+LOGITS = b"self.model.compute_logits(sample_hidden_states)"
 
 
 @pytest.fixture
@@ -100,7 +101,7 @@ def test_kernels_with_wrong_numbers_are_not_published(forge):
 
 def test_a_library_that_does_not_load(smoke):
     code, found = smoke(
-        "--smoke", "kernels", replace={KERNELS: (b"_ZN3c105Error", b"_ZN3c105Wrong")}
+        "--smoke", "kernels", replace={KERNELS: (b"torchCheckFail", b"noSuchFunction")}
     )
     assert (code, list(found["failed"])) == (6, ["kernels.avx2.load"])
 
@@ -112,7 +113,7 @@ def test_a_wheel_that_loads_no_kernels(smoke):
 
 
 def test_a_model_that_generates_wrong_tokens(smoke):
-    code, found = smoke(replace={LLAMA: (b"return logits", b"return logits.roll(1, -1)")})
+    code, found = smoke(replace={RUNNER: (LOGITS, LOGITS + b".roll(1, -1)")})
     assert (code, list(found["failed"])) == (6, ["generate.avx2"])
     assert "serve.health" in found["not_run"]
 
@@ -123,10 +124,10 @@ def test_a_server_that_does_not_start(smoke):
 
 
 def test_a_server_that_answers_wrongly(smoke):
-    only_served = b'return logits if "generate" in __import__("sys").argv[0] else -2 * logits'
+    only_served = LOGITS + b' * (1 if "check_generate" in __import__("sys").argv[0] else -2)'
     chat = "vllm/entrypoints/openai/chat_completion/api_router.py"
     code, found = smoke(
-        replace={LLAMA: (b"return logits", only_served), chat: (b"/v1/chat/", b"/v0/chat/")},
+        replace={RUNNER: (LOGITS, only_served), chat: (b"/v1/chat/", b"/v0/chat/")},
         append={"vllm/env_override.py": "os.environ['VLLM_CPU_CI_ENV'] = '1'"},  # no compiling
     )
     assert code == 6

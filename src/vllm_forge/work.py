@@ -59,7 +59,7 @@ def settle(ctx: Context, request: Request) -> Work:
         python=choice,
         backend=CpuBackend(target),
         scope=levels.scope(ctx, target, planned.variants),
-        required=levels.required(target, planned.variants) if settings.require_smoke else [],
+        required=levels.required(ctx, target, planned.variants),
         folder=settings.out / target.name / planned.folder,
     )
 

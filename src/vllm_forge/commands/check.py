@@ -133,6 +133,4 @@ def smoke(ctx: Context, path: str) -> dict[str, Any]:
         done = list(result.add_checks(ctx.store, subject.path, done).checks)
     elif subject.record:
         ctx.reporter.warn(f"{subject.path} is read-only, so these checks are not recorded in it")
-    return subject.report(
-        done, levels.required(target, variants) if ctx.settings.require_smoke else []
-    )
+    return subject.report(done, levels.required(ctx, target, variants))

@@ -52,8 +52,9 @@ def not_run(check_names: Sequence[str], reason: str | None) -> list[Check]:
     return [Check(name=name, status="not_run", reason=reason) for name in check_names]
 
 
-def required(target: Target, variants: Sequence[Variant]) -> list[str]:
-    return [pattern.format(baseline=variants[0].name) for pattern in target.required_checks]
+def required(ctx: Context, target: Target, variants: Sequence[Variant]) -> list[str]:
+    patterns = target.required_checks if ctx.settings.require_smoke else ()
+    return [pattern.format(baseline=variants[0].name) for pattern in patterns]
 
 
 def _obstacle(ctx: Context, level: Level, target: Target, baseline: Variant) -> str | None:

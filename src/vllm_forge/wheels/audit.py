@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import csv
 import posixpath
 import re
 import zipfile
@@ -17,7 +18,7 @@ from packaging.utils import canonicalize_name
 from wheel.wheelfile import WheelError, WheelFile
 
 from vllm_forge.matrix.plan import promised_variants
-from vllm_forge.matrix.schema import Target
+from vllm_forge.matrix.schema import Target, Variant
 from vllm_forge.wheels import policy
 from vllm_forge.wheels.checks import Check
 from vllm_forge.wheels.policy import some
@@ -33,23 +34,27 @@ class _Audit:
     target: Target | None
     expected_files: Collection[str]
 
+    @property
+    def promised(self) -> tuple[Variant, ...]:
+        return promised_variants(self.target, self.wheel.version) if self.target else ()
+
     def tags(self) -> Iterator[str]:
         wheel = self.wheel
         inside = {tag for text in wheel.wheel_file.get_all("Tag", []) for tag in parse_tag(text)}
         if inside != wheel.tags:
             yield f"its name and its WHEEL file differ in tags ({some(sorted(map(str, inside)))})"
         if any(tag.abi == "abi3" for tag in wheel.tags):
-            for name in self.wheel.libraries:
+            for name in wheel.libraries:
                 if re.search(r"\.cpython-\d+[^/]*\.so$", name):
                     yield f"it is tagged abi3, but {name} is for one Python only"
-        for platform in (
-            sorted({tag.platform for tag in wheel.tags}) if self.wheel.libraries else ()
-        ):
-            yield from policy.violations(wheel, platform)
+        if wheel.libraries:
+            for platform in sorted({tag.platform for tag in wheel.tags}):
+                yield from policy.violations(wheel, platform)
 
     def elf(self) -> Iterator[str]:
-        bundled = {posixpath.basename(name) for name in self.wheel.libraries}
-        for name, library in self.wheel.libraries.items():
+        libraries = self.wheel.libraries
+        bundled = {posixpath.basename(name) for name in libraries}
+        for name, library in libraries.items():
             folder, base = posixpath.split(name)
             if any(fnmatchcase(base, pattern) for pattern in _ONLY_ONE_COPY):
                 yield f"{name} is a second copy of a library that torch loads"
@@ -59,17 +64,15 @@ class _Audit:
             paths = (path.replace("${ORIGIN}", "$ORIGIN") for path in library.search_paths)
             places = [path.replace("$ORIGIN", folder or ".") for path in paths]
             for needed in bundled.intersection(library.needed):
-                if not any(
-                    posixpath.normpath(f"{p}/{needed}") in self.wheel.libraries for p in places
-                ):
+                if not any(posixpath.normpath(f"{p}/{needed}") in libraries for p in places):
                     yield f"{name} cannot find the bundled {needed}"
 
     def metadata(self) -> Iterator[str]:
         wheel = self.wheel
         try:
             metadata = Metadata.from_email(wheel.metadata.as_string(), validate=False)
-            name, version, requires = metadata.name, metadata.version, wheel.requirements
-            requirements = [Requirement(text) for text in requires]
+            name, version = metadata.name, metadata.version
+            requirements = [Requirement(text) for text in wheel.requirements]
         except ValueError as error:
             yield f"its METADATA is malformed: {error}"
             return
@@ -78,7 +81,7 @@ class _Audit:
         for requirement in requirements:
             if requirement.url or any("+" in spec.version for spec in requirement.specifier):
                 yield f"the main index cannot supply {requirement.name}{requirement.specifier}"
-        if promised_variants(self.target, wheel.version) if self.target else ():
+        if self.promised:
             yield from self._cpu_metadata(requirements)
 
     def _cpu_metadata(self, requirements: list[Requirement]) -> Iterator[str]:
@@ -100,14 +103,13 @@ class _Audit:
                     while member.read(1 << 20):
                         pass
             rows = archive.read(archive.record_path).decode().splitlines()
-        recorded = {row.rsplit(",", 2)[0].strip('"').replace('""', '"') for row in rows if row}
+        recorded = {row[0] for row in csv.reader(rows) if row}
         if lost := sorted({*recorded, *self.expected_files, "vllm/_version.py"} - wheel.files):
             yield f"it lacks {some(lost)}"
-        promised = promised_variants(self.target, wheel.version) if self.target else ()
-        for variant in self.target.variants if self.target and promised else ():
-            if variant in promised and not wheel.has_module(variant.module):
+        for variant in self.target.variants if self.target and self.promised else ():
+            if variant in self.promised and not wheel.has_module(variant.module):
                 yield f"{wheel.version} promises the {variant.name} kernels, which it lacks"
-            if variant not in promised and wheel.has_module(variant.module):
+            if variant not in self.promised and wheel.has_module(variant.module):
                 yield f"it holds the {variant.name} kernels, which {wheel.version} does not say"
 
 
