@@ -27,6 +27,8 @@ from vllm_forge.work import settle
 
 pytestmark = pytest.mark.toolchain
 
+STEERING = Steering(patches=(), batches=(("csrc/cpu/activation.cpp",),))
+
 
 @pytest.fixture(scope="module")
 def tiny(tmp_path_factory, toolchain):
@@ -49,7 +51,7 @@ def build(context, warm_cache, tiny):
         url = f"{index}/vllm/{source.file}"
         download(ctx.store, source.file, source.sha256, lambda: url, lambda *_: None)
         asked = request.from_settings(ctx.settings, ctx.host)
-        changes = {"source": source, "targets": {"cpu-x86": Steering(patches=())}}
+        changes = {"source": source, "targets": {"cpu-x86": STEERING}}
         asked = dataclasses.replace(asked, release=asked.release.model_copy(update=changes))
         return pipeline.build(ctx, settle(ctx, asked))
 

@@ -49,7 +49,7 @@ def settle(ctx: Context, request: Request) -> Work:
     patches = tree.series(request)
     choice = python.choose(ctx, request.release.pythons)
     own = [patch for patch in patches if patch.origin == "user"]
-    edited = [file.path for patch in own for file in patch.files]
+    edited = [path for patch in own for path in patch.paths]
     planned = plan.make(request, choice.minor, [patch.sha256 for patch in own], edited)
     if settings.isa == "native":
         ctx.chose("isa", planned.variants[0].name, "the best that this CPU runs")

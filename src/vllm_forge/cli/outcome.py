@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 from vllm_forge import settings
-from vllm_forge.cli import terminal
+from vllm_forge.cli import render, terminal
 from vllm_forge.context import Context
 from vllm_forge.errors import ForgeError, HostError, Interrupted
 
@@ -22,7 +22,9 @@ Render = Callable[[dict[str, Any]], Iterator[str]]
 
 def fail(error: ForgeError, as_json: bool) -> NoReturn:
     cause, *details = error.message.splitlines()
-    lines = [f"error: {cause}", *(f"  {line}" for line in details), error.advice]
+    others = [check for check in error.report.get("checks", ()) if check["status"] != "failed"]
+    lines = [*render.checks({"checks": others}), f"error: {cause}"]
+    lines += [*(f"  {line}" for line in details), error.advice]
     if error.log:
         lines.append(f"Full log: {error.log}")
     print("\n".join(lines), file=sys.stderr)
@@ -52,7 +54,7 @@ def _classify(error: BaseException) -> ForgeError:
     )
 
 
-def perform(command: str, render: Render, options: dict[str, Any]) -> None:
+def perform(command: str, as_text: Render, options: dict[str, Any]) -> None:
     """Run `module.function` of the commands package with a task's own arguments."""
     flags = {name: options[name] for name in options if name in settings.Settings.model_fields}
     operands = [options["path"]] if "path" in options else []
@@ -80,4 +82,4 @@ def perform(command: str, render: Render, options: dict[str, Any]) -> None:
             error.log = ctx.log.path
         fail(error, options["json"])
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # `| head` is no error
-    print(json.dumps(result, indent=2) if options["json"] else "\n".join(render(result)))
+    print(json.dumps(result, indent=2) if options["json"] else "\n".join(as_text(result)))

@@ -24,6 +24,10 @@ class Patch:
     files: tuple[PatchedFile, ...]
 
     @property
+    def paths(self) -> list[str]:
+        return [name for file in self.files for name in _names(file) if name]
+
+    @property
     def sha256(self) -> str:
         """Of the changes alone, so that a file's name, preamble and line ends do not count."""
         return value_sha256(
