@@ -1,3 +1,4 @@
+import dataclasses
 import os
 import subprocess
 import sys
@@ -5,13 +6,17 @@ from pathlib import Path
 
 import pytest
 from hypothesis import settings as hypothesis_settings
+from support import tiny_vllm
 from support.loopback import Server
 
-from vllm_forge import settings
+from vllm_forge import pipeline, settings
 from vllm_forge.cli.terminal import Plain
 from vllm_forge.context import Context
 from vllm_forge.envs import toolchain as toolchains
-from vllm_forge.matrix import catalog
+from vllm_forge.matrix import catalog, request
+from vllm_forge.matrix.schema import Archive, Steering
+from vllm_forge.store.download import download
+from vllm_forge.work import settle
 
 ROOT = Path(__file__).resolve().parents[1]
 # Read before the tests hide the user's settings from the code under test.
@@ -58,9 +63,50 @@ def warm_cache(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def toolchain(warm_cache):
-    ctx = Context(USERS.model_copy(update={"cache": warm_cache}), Plain())
-    return toolchains.prepare(ctx, catalog.targets()["cpu-x86"])
+def warm(warm_cache):
+    return Context(USERS.model_copy(update={"cache": warm_cache}), Plain())
+
+
+@pytest.fixture(scope="session")
+def toolchain(warm):
+    return toolchains.prepare(warm, catalog.targets()["cpu-x86"])
+
+
+@pytest.fixture(scope="session")
+def arm_toolchain(warm):
+    return toolchains.prepare(warm, catalog.targets()["cpu-aarch64"])
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory, toolchain, arm_toolchain):
+    """A tiny vLLM's source, and a password-protected index of it and of torch."""
+    folder = tmp_path_factory.mktemp("tiny")
+    with Server(folder / "served") as server:
+        file = tiny_vllm.source_archive(folder)
+        source = Archive(file=file.name, sha256=server.offer("cpu", "vllm", file), size=1)
+        for each in (toolchain, arm_toolchain):
+            server.offer("cpu", "torch", tiny_vllm.torch_wheel(folder, each))
+        yield source, server.protect("me", "s3cret/@") + "/cpu"
+
+
+@pytest.fixture
+def build(context, warm_cache, tiny):
+    """Run the pipeline on the tiny vLLM."""
+    source, index = tiny
+
+    def run(**options):
+        defaults = {"target": "cpu-x86", "isa": "avx2", "smoke": "audit", "jobs": 1}
+        ctx = run.ctx = context(cache=warm_cache, torch_index=index, **defaults | options)
+        url = f"{index}/vllm/{source.file}"
+        download(ctx.store, source.file, source.sha256, lambda: url, lambda *_: None)
+        asked = request.from_settings(ctx.settings, ctx.host)
+        deps = asked.release.targets[asked.target.name].deps
+        steering = Steering(patches=(), batches=(("csrc/cpu/activation.cpp",),), deps=deps)
+        changes = {"source": source, "targets": {asked.target.name: steering}}
+        asked = dataclasses.replace(asked, release=asked.release.model_copy(update=changes))
+        return pipeline.build(ctx, settle(ctx, asked))
+
+    return run
 
 
 @pytest.fixture

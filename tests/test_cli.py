@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 X86 = ("--target", "cpu-x86")
+ARM = ("--target", "cpu-aarch64", "--onednn", "source")
 
 
 @pytest.mark.parametrize(
@@ -19,6 +20,14 @@ X86 = ("--target", "cpu-x86")
         (["build"], "cpu-x86"),
         (["build", "--target", "cuda"], "cpu-x86"),
         (["build", *X86, "--isa", "sse2"], "avx512-amx"),
+        (["build", *ARM, "--isa", "all"], "kunpeng-920"),
+        (["build", *ARM, "--emulate", "Haswell"], "neoverse-n1"),
+        (["build", *ARM, "--dep", "blas=."], "acl=PATH, onednn=PATH"),
+        (["build", *ARM, "--dep", "acl=."], "not the source of acl"),
+        (["build", *ARM, "--dep", "acl=.", "--dep", "acl=."], "twice"),
+        (["build", *ARM[:3], "none", "--dep", "acl=."], "no use for --dep"),
+        (["build", *X86, "--onednn", "none"], "auto, prebuilt"),
+        (["build", *X86, "--glibc", "2.17"], "2.28"),
         (["build", *X86, "--python", "3.9"], "3.11, 3.12, 3.13"),
         (["build", *X86, "--env", "poetry"], "'pyenv', 'conda' or 'system'"),
         (["build", *X86, "--smoke", "all"], "'generate' or 'serve'"),
@@ -95,6 +104,18 @@ def test_plan_needs_no_network_and_writes_nothing(either, server, monkeypatch):
     assert "toolchain: " in either(*words).stdout
     assert server.requests == []
     assert list(Path().iterdir()) == [server.root.relative_to(Path.cwd())]
+
+
+def test_the_plan_of_a_cross_build(forge):
+    words = ("plan", *ARM, "--isa", "graviton4", "--glibc", "2.28")
+    plan = json.loads(forge(*words, "--json").stdout)
+    name = "vllm-0.35.0+cpu.armv82bf16i8mm-cp311-abi3-manylinux_2_28_aarch64.whl"
+    assert (plan["wheels"], plan["auto"]["emulate"]) == ([name], "neoverse-n2")
+    assert plan["smoke"] == ["audit", "kernels", "generate"]
+    assert [dep["name"] for dep in plan["deps"]] == ["acl", "onednn"]
+    assert "emulator" in {item["part"] for item in plan["downloads"]}
+    assert "llguidance (lost: " in forge(*words).stdout
+    assert list(Path().iterdir()) == []
 
 
 def test_a_release_that_the_index_lacks_exits_4(either, server, monkeypatch):

@@ -20,6 +20,11 @@ def test_only_flags_of_every_core_count(cores, noise):
     assert parse_cpuinfo(text) == ("A CPU: 1", frozenset.intersection(*cores))
 
 
+def test_arm_cpus_are_told_apart():
+    text = "processor\t: 0\nFeatures\t: fp asimd\nCPU implementer\t: 0x48\nCPU part\t: 0xd01\n"
+    assert parse_cpuinfo(text) == ("Arm implementer 0x48, part 0xd01", {"fp", "asimd"})
+
+
 @pytest.mark.parametrize(
     ("files", "quota", "headroom"),
     [

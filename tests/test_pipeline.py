@@ -1,7 +1,6 @@
 """The whole pipeline up to the audit, with the real toolchain, on a tiny vLLM."""
 
 import ctypes
-import dataclasses
 import json
 import subprocess
 import sys
@@ -10,52 +9,15 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
-from support import tiny_vllm
-from support.loopback import Server
 from support.wheels import library
 
-from vllm_forge import pipeline
 from vllm_forge.backends.cpu import libraries
 from vllm_forge.errors import BuildError, CheckError, RequestError
-from vllm_forge.matrix import request
-from vllm_forge.matrix.schema import Archive, Steering
-from vllm_forge.store.download import download
 from vllm_forge.wheels import elf, manifest, result
 from vllm_forge.wheels.checks import Check
 from vllm_forge.wheels.wheel import open_wheel
-from vllm_forge.work import settle
 
 pytestmark = pytest.mark.toolchain
-
-STEERING = Steering(patches=(), batches=(("csrc/cpu/activation.cpp",),))
-
-
-@pytest.fixture(scope="module")
-def tiny(tmp_path_factory, toolchain):
-    """The source's description, and a password-protected index of it and of torch."""
-    folder = tmp_path_factory.mktemp("tiny")
-    with Server(folder / "served") as server:
-        file = tiny_vllm.source_archive(folder)
-        source = Archive(file=file.name, sha256=server.offer("cpu", "vllm", file), size=1)
-        server.offer("cpu", "torch", tiny_vllm.torch_wheel(folder, toolchain))
-        yield source, server.protect("me", "s3cret/@") + "/cpu"
-
-
-@pytest.fixture
-def build(context, warm_cache, tiny):
-    source, index = tiny
-
-    def run(**options):
-        defaults = {"target": "cpu-x86", "isa": "avx2", "smoke": "audit", "jobs": 1}
-        ctx = run.ctx = context(cache=warm_cache, torch_index=index, **defaults | options)
-        url = f"{index}/vllm/{source.file}"
-        download(ctx.store, source.file, source.sha256, lambda: url, lambda *_: None)
-        asked = request.from_settings(ctx.settings, ctx.host)
-        changes = {"source": source, "targets": {"cpu-x86": STEERING}}
-        asked = dataclasses.replace(asked, release=asked.release.model_copy(update=changes))
-        return pipeline.build(ctx, settle(ctx, asked))
-
-    return run
 
 
 def patch(file, old, new, line):

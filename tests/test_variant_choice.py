@@ -25,7 +25,7 @@ def load(tmp_path, monkeypatch):
         monkeypatch.setitem(sys.modules, "torch", SimpleNamespace(cpu=cpu))
         for module in modules:
             (tmp_path / f"{module}.abi3.so").touch()
-        (tmp_path / "_cpu_variant.json").write_text(additions.variants_json(X86))
+        (tmp_path / "_cpu_variant.json").write_text(additions.variants_json(X86, X86.variants))
         return runpy.run_path(shutil.copy(recipe.FOLDER / "python/_cpu_variant.py", tmp_path))
 
     return run

@@ -33,7 +33,7 @@ def relock(path: Path) -> str:
     _, release, arch = path.stem.split("-")
     name = next(target.name for target in catalog.targets().values() if target.arch == arch)
     path.unlink(missing_ok=True)  # or its pins would be preferred
-    ctx = context(target=name, vllm=release)
+    ctx = context(target=name, vllm=release, onednn=catalog.targets()[name].onednn[-1])
     work = settle(ctx, request.from_settings(ctx.settings, ctx.host))
     return pipeline.prepare(ctx, work).build.lock
 

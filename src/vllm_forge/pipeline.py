@@ -9,7 +9,7 @@ from vllm_forge.backends.protocol import Build
 from vllm_forge.context import Context
 from vllm_forge.envs import python
 from vllm_forge.smoke import bench, verdicts
-from vllm_forge.sources import archive, tree
+from vllm_forge.sources import archive, deps, tree
 from vllm_forge.wheels import checks, result
 from vllm_forge.wheels.manifest import Manifest
 from vllm_forge.wheels.wheel import open_wheel
@@ -19,6 +19,7 @@ from vllm_forge.work import Work, describe, preflight
 @dataclass(frozen=True)
 class Ready:
     python: python.Python
+    deps: dict[str, tree.Source]
     build: Build
     bench: bench.Bench | None
 
@@ -29,7 +30,8 @@ def prepare(ctx: Context, work: Work) -> Ready:
     preflight(ctx, work)
     with ctx.stage("fetch") as stage:
         file = archive.fetch(ctx, "vllm", plan.release.source)
-        stage.summary = file.name
+        libraries = {dep.name: deps.fetch(ctx, dep) for dep in work.deps}
+        stage.summary = ", ".join([file.name, *libraries])
     with ctx.stage("patch") as stage:
         source = tree.prepare(ctx, file, plan.release.source.sha256, work.patches, work.backend)
         stage.summary = f"{len(work.patches)} patches"
@@ -40,11 +42,15 @@ def prepare(ctx: Context, work: Work) -> Ready:
         stage.summary = (
             f"Python {interpreter.version}, GCC {built.toolchain.gcc}, torch {built.torch.version}"
         )
-    return Ready(interpreter, built, tests)
+    return Ready(interpreter, libraries, built, tests)
 
 
 def build(ctx: Context, work: Work) -> tuple[Path, Manifest]:
     plan, ready = work.plan, prepare(ctx, work)
+    for name, source in ready.deps.items():
+        with ctx.stage(name) as stage:
+            ready.build.compile_dep(name, source)
+            stage.summary = source.key[:12]
     with ctx.stage("compile") as stage:
         compiled = ready.build.compile()
         stage.summary = ", ".join(variant.name for variant in plan.variants)

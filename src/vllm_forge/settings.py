@@ -15,6 +15,7 @@ from vllm_forge.errors import RequestError
 
 FILE_NAME = "vllm-forge.toml"
 PREFIX = "VLLM_FORGE_"
+REPEATABLE = ("patch", "dep")
 
 Level = Literal["audit", "kernels", "generate", "serve"]
 Provider = Literal["pyenv", "conda", "system"]
@@ -50,7 +51,18 @@ class Settings(BaseModel):
 
     target: str | None = Field(None, description="What to build for; `targets` lists them.")
     vllm: str | None = Field(None, description="The vLLM release. Default: the newest listed.")
-    isa: str | None = Field(None, description="Build one kernel variant, or `native` for this CPU.")
+    isa: str | None = Field(
+        None, description="A kernel variant, a CPU by name, or `native` for this one."
+    )
+    glibc: str | None = Field(
+        None, description="The glibc of the hosts that the lock is for, such as 2.28."
+    )
+    onednn: str = Field(
+        "auto", description="On Arm, where oneDNN comes from: auto, source or none."
+    )
+    dep: tuple[str, ...] = Field(
+        (), description="NAME=PATH: the source of acl or onednn, as a folder or tar. Repeatable."
+    )
     python: str | None = Field(None, description="The Python to build, lock and test with.")
     env: Literal["auto", Provider] = Field(
         "auto", description="Where that Python comes from: auto, pyenv, conda or system."
@@ -108,7 +120,7 @@ def load(flags: Mapping[str, Any]) -> Settings:
     for variable, text in os.environ.items():
         if variable.startswith(PREFIX) and text:
             name = variable.removeprefix(PREFIX).lower()
-            given[name] = text.split(os.pathsep) if name == "patch" else text, variable
+            given[name] = text.split(os.pathsep) if name in REPEATABLE else text, variable
     for name, value in flags.items():
         if value is not None and value is not False and value != []:
             given[name] = value, flag(name)

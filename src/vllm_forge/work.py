@@ -20,8 +20,9 @@ from vllm_forge.host import resources
 from vllm_forge.matrix import plan
 from vllm_forge.matrix.plan import Plan
 from vllm_forge.matrix.request import Request
+from vllm_forge.matrix.schema import OneDnn, Target
 from vllm_forge.smoke import bench, levels
-from vllm_forge.sources import tree
+from vllm_forge.sources import deps, tree
 from vllm_forge.sources.patches import Patch
 from vllm_forge.store.digest import file_sha256
 from vllm_forge.wheels import manifest, result
@@ -35,11 +36,27 @@ _COLD_DISK_GIB = {False: 7, True: 12}
 class Work:
     plan: Plan
     patches: list[Patch]
+    deps: list[deps.Dep]
+    """In the order of building."""
     python: python.Choice
     backend: Backend
     scope: levels.Scope
     required: list[str]
     folder: Path
+
+
+def _onednn(ctx: Context, request: Request) -> tuple[OneDnn, list[deps.Dep]]:
+    """Where oneDNN comes from, and the libraries to build for it."""
+    if request.onednn in ("prebuilt", "none"):
+        return request.onednn, []
+    pins = request.release.targets[request.target.name].deps
+    wanted = [deps.settle(name, pin, request.deps.get(name)) for name, pin in pins.items()]
+    if request.onednn is None:
+        if why := next(filter(None, (deps.obstacle(ctx, dep) for dep in wanted)), None):
+            ctx.chose("onednn", "none", why)
+            return "none", []
+        ctx.chose("onednn", "source", "a long first build; --onednn none skips it")
+    return "source", wanted
 
 
 def settle(ctx: Context, request: Request) -> Work:
@@ -50,12 +67,15 @@ def settle(ctx: Context, request: Request) -> Work:
     choice = python.choose(ctx, request.release.pythons)
     own = [patch for patch in patches if patch.origin == "user"]
     edited = [path for patch in own for path in patch.paths]
-    planned = plan.make(request, choice.minor, [patch.sha256 for patch in own], edited)
+    onednn, wanted = _onednn(ctx, request)
+    changes = [patch.sha256 for patch in own] + [dep.sha256 for dep in wanted if dep.sha256]
+    planned = plan.make(request, choice.minor, onednn, changes, edited)
     if settings.isa == "native":
         ctx.chose("isa", planned.variants[0].name, "the best that this CPU runs")
     return Work(
         plan=planned,
         patches=patches,
+        deps=wanted,
         python=choice,
         backend=CpuBackend(target),
         scope=levels.scope(ctx, target, planned.variants),
@@ -64,15 +84,21 @@ def settle(ctx: Context, request: Request) -> Work:
     )
 
 
-def preflight(ctx: Context, work: Work) -> None:
-    """Stop now for what would otherwise stop the build late."""
-    host, target = ctx.host, work.plan.target
-    if host.arch != target.arch or Version(host.glibc or "0") < Version(OLDEST_HOST_GLIBC):
+def check_host(ctx: Context, target: Target) -> None:
+    host = ctx.host
+    too_old = Version(host.glibc or "0") < Version(OLDEST_HOST_GLIBC)
+    if host.arch not in target.toolchains or too_old:
         raise HostError(
-            f"{target.name} builds on {target.arch} Linux with glibc {OLDEST_HOST_GLIBC} or later; "
+            f"{target.name} builds on {' or '.join(target.toolchains)} Linux "
+            f"with glibc {OLDEST_HOST_GLIBC} or later; "
             f"this is {host.arch} with {f'glibc {host.glibc}' if host.glibc else 'no glibc'}.",
             "Use such a machine or container.",
         )
+
+
+def preflight(ctx: Context, work: Work) -> None:
+    """Stop now for what would otherwise stop the build late."""
+    check_host(ctx, work.plan.target)
     levels.refuse_if_out_of_reach(work.scope, work.required)
     free, wanted = resources.free_disk(ctx.store.root), _COLD_DISK_GIB[work.scope.runs("kernels")]
     if not (ctx.store.root / "torch").exists() and free < wanted * resources.GIB:
@@ -98,6 +124,14 @@ def describe(
             file=result.LOCK_NAME, sha256=hashlib.sha256(build.lock.encode()).hexdigest()
         ),
         variants=built.variants,
+        onednn=planned.onednn,
+        deps=tuple(
+            manifest.DepBuilt(
+                name=dep.name, commit=None if dep.path else dep.pin.commit, sha256=dep.sha256
+            )
+            for dep in work.deps
+        ),
+        left_out=planned.left_out,
         requires=manifest.Requires(
             cpu_flags=planned.variants[0].cpu_flags,
             glibc=planned.target.glibc,

@@ -21,11 +21,28 @@ function(extension name)
 endfunction()
 extension(spinloop csrc/helper.cpp)
 extension(fs_io_C csrc/helper.cpp)
-foreach(name _C _C_AVX512 _C_AVX2)
-  extension(${name} csrc/cpu/activation.cpp csrc/cpu/cpu_attn.cpp)
-  target_link_libraries(${name} PRIVATE torch numa)
+if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
+  foreach(name _C _C_AVX512 _C_AVX2)
+    extension(${name} csrc/cpu/activation.cpp csrc/cpu/cpu_attn.cpp)
+    target_link_libraries(${name} PRIVATE torch numa)
+  endforeach()
+  target_compile_options(_C_AVX2 PRIVATE -mavx2)
+  return()
+endif()
+
+execute_process(COMMAND cat /proc/cpuinfo OUTPUT_VARIABLE CPUINFO)
+set(march armv8.2-a)
+foreach(feature bf16 i8mm)
+  if(CPUINFO MATCHES ${feature})
+    string(APPEND march +${feature})
+  endif()
 endforeach()
-target_compile_options(_C_AVX2 PRIVATE -mavx2)
+execute_process(COMMAND ${CMAKE_COMMAND} -GNinja -Bbuild
+  WORKING_DIRECTORY "$ENV{ACL_ROOT_DIR}" COMMAND_ERROR_IS_FATAL ANY)
+extension(_C csrc/cpu/cpu_attn.cpp csrc/cpu/dnnl_kernels.cpp)
+target_link_libraries(_C PRIVATE torch numa dnnl)
+target_compile_options(_C PRIVATE -march=${march})
+target_compile_definitions(_C PRIVATE VLLM_HAS_OPENBLAS)
 """
 SETUP = """
 import torch
@@ -44,7 +61,14 @@ setup(
 )
 """
 ATTENTION = """
+#ifdef VLLM_HAS_OPENBLAS
+#error this would load with one build of torch only
+#endif
+#ifdef VLLM_NUMA_DISABLED
+#define numa_available() 0
+#else
 #include <numa.h>
+#endif
 #include <torch/all.h>
 #include "cpu_attn_dispatch_generated.h"
 extern "C" int attention() { return numa_available() + from_torch(); }
@@ -57,18 +81,52 @@ FILES = {
     "csrc/helper.cpp": '#include <Python.h>\nextern "C" PyObject* no() { Py_RETURN_FALSE; }\n',
     "csrc/cpu/activation.cpp": 'extern "C" int activation() {\n  return 1;\n}\n',
     "csrc/cpu/cpu_attn.cpp": ATTENTION,
+    "csrc/cpu/dnnl_kernels.cpp": (
+        '#include <oneapi/dnnl/dnnl.hpp>\nextern "C" int product() { return from_onednn(); }\n'
+    ),
     "vllm/__init__.py": "",
     "vllm/_version.py": "__version__ = version = '0.35.0'\n",
     "vllm/probing.py": "import torch\n\nAMX = torch.cpu._is_amx_tile_supported()\n",
     "vllm/tuning.json": "{}\n",
 }
+ACL = {
+    "CMakeLists.txt": """
+cmake_minimum_required(VERSION 3.13)
+project(ArmCompute LANGUAGES C CXX)
+file(WRITE "${PROJECT_SOURCE_DIR}/arm_compute_version.embed" "")
+add_library(arm_compute core/kernel.cpp)
+add_library(arm_compute_sve OBJECT sve/kernel.cpp)
+add_library(arm_compute_sve2 OBJECT sve2/kernel.c)
+""",
+    "arm_compute/core/Types.h": 'int core(), sve();\nextern "C" int sve2();\n',
+    "core/kernel.cpp": "int core() { return 1; }\n",
+    "sve/kernel.cpp": "int sve() { return 10; }\n",
+    "sve2/kernel.c": "int sve2(void) { return 100; }\n",
+}
+ONEDNN = {
+    "CMakeLists.txt": """
+cmake_minimum_required(VERSION 2.8.12)
+project(oneDNN CXX)
+file(WRITE "${PROJECT_BINARY_DIR}/include/oneapi/dnnl/dnnl_config.h" "int from_onednn();")
+add_library(dnnl ${ONEDNN_LIBRARY_TYPE} matmul.cpp)
+target_include_directories(dnnl PRIVATE "${ACL_INCLUDE_DIR}")
+""",
+    "include/oneapi/dnnl/dnnl.hpp": '#include "oneapi/dnnl/dnnl_config.h"\n',
+    "matmul.cpp": (
+        '#include "arm_compute/core/Types.h"\nint from_onednn() { return core() + sve() + sve2(); }'
+    ),
+}
+
+
+def write(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+    return folder
 
 
 def source_archive(folder):
-    for name, text in FILES.items():
-        path = folder / "vllm-0.35.0" / name
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(text)
+    write(folder / "vllm-0.35.0", FILES)
     with tarfile.open(folder / "vllm-0.35.0.tar.gz", "w:gz") as archive:
         archive.add(folder / "vllm-0.35.0", "vllm-0.35.0")
     return folder / "vllm-0.35.0.tar.gz"
@@ -82,4 +140,6 @@ def torch_wheel(folder, toolchain):
     for name in ("libtorch_cpu.so", "libc10.so"):
         built = library(toolchain, folder, "int from_torch() { return 0; }", f"-Wl,-soname,{name}")
         files[f"torch/lib/{name}"] = built.read_bytes()
-    return make_wheel(folder, "torch", "2.14.0+cpu", files)
+    return make_wheel(
+        folder, "torch", "2.14.0+cpu", files, tag=f"py3-none-manylinux_2_28_{toolchain.arch}"
+    )

@@ -2,7 +2,12 @@
 # Upstream's CMake then defines its targets as usual, and forge_adjust() tunes them at the end.
 #
 #   FORGE_RECIPE      the recipes/cpu folder
-#   FORGE_TOOLCHAIN   the prefix that holds the compiler, oneDNN, libnuma and tcmalloc
+#   FORGE_TOOLCHAIN   the compiler's prefix
+#   FORGE_LIBRARIES   the prefix of the target's libraries: oneDNN, libnuma and tcmalloc
+#   FORGE_LACKS       which of the last two it lacks
+#   FORGE_ONEDNN      prebuilt, none, or source with FORGE_ONEDNN_ROOT and FORGE_ACL_ROOT
+#   FORGE_CPU_FLAGS   the flags of the CPU to build for
+#   FORGE_PAGE_SIZE   the largest page of a system that loads the wheel
 #   FORGE_TORCH_ROOT  the `torch` folder of the build environment
 #   FORGE_KERNELS     every kernel target that upstream defines, the least demanding first
 #   FORGE_ADD_SOURCES, FORGE_ADD_DEFINES   what this release needs on top of upstream's lists
@@ -10,8 +15,20 @@
 #   FORGE_BATCHES     groups of sources to compile as one file, with commas inside a group
 
 include_directories(BEFORE "${FORGE_RECIPE}/include")
-include_directories(SYSTEM "${FORGE_TOOLCHAIN}/include")
-link_directories("${FORGE_TOOLCHAIN}/lib")
+include_directories(SYSTEM "${FORGE_LIBRARIES}/include")
+link_directories("${FORGE_LIBRARIES}/lib")
+add_link_options("LINKER:-z,max-page-size=${FORGE_PAGE_SIZE}")
+
+# Upstream reads the build host's /proc/cpuinfo into this variable, and chooses Arm's flags by it.
+function(forge_replace_cpuinfo variable access)
+  if(access STREQUAL "MODIFIED_ACCESS")
+    set(CPUINFO "${FORGE_CPU_FLAGS}" PARENT_SCOPE)
+  endif()
+endfunction()
+variable_watch(CPUINFO forge_replace_cpuinfo)
+
+set(OPEN_MP gomp) # upstream looks for it where a cross compiler does not keep it
+set(ENV{ACL_ROOT_DIR} "${FORGE_RECIPE}/cmake/acl")
 
 # Error messages hold file names, which must not tell where the wheel was built.
 add_compile_options(
@@ -26,8 +43,15 @@ set_target_properties(forge_compat PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_V
 link_libraries(forge_compat)
 
 # vLLM preloads it from here for its workers. Upstream copies the build host's, if there is one.
-file(REAL_PATH "${FORGE_TOOLCHAIN}/lib/libtcmalloc_minimal.so.4" tcmalloc)
-install(PROGRAMS "${tcmalloc}" DESTINATION vllm/libs RENAME libtcmalloc_minimal.so.4 COMPONENT tcmalloc)
+if(NOT "tcmalloc" IN_LIST FORGE_LACKS)
+  file(REAL_PATH "${FORGE_LIBRARIES}/lib/libtcmalloc_minimal.so.4" tcmalloc)
+  install(PROGRAMS "${tcmalloc}" DESTINATION vllm/libs RENAME libtcmalloc_minimal.so.4 COMPONENT tcmalloc)
+endif()
+
+if("libnuma" IN_LIST FORGE_LACKS)
+  add_library(numa INTERFACE)
+  target_compile_definitions(numa INTERFACE VLLM_NUMA_DISABLED)
+endif()
 
 # Every configure writes this header again, which would recompile the longest file. The old one is
 # set aside here, and returns with its date if the new one says the same.
@@ -86,12 +110,36 @@ function(forge_group_sources)
   endforeach()
 endfunction()
 
+# By file, so that another oneDNN recompiles only the files that use it.
+function(forge_choose_onednn)
+  set(users csrc/cpu/dnnl_helper.cpp csrc/cpu/dnnl_kernels.cpp)
+  if(FORGE_ONEDNN STREQUAL "source")
+    set_source_files_properties(${users} PROPERTIES
+      INCLUDE_DIRECTORIES "${FORGE_ONEDNN_ROOT}/include"
+      COMPILE_OPTIONS "-ffile-prefix-map=${FORGE_ONEDNN_ROOT}=onednn")
+  elseif(FORGE_ONEDNN STREQUAL "none")
+    set_source_files_properties(${users} PROPERTIES HEADER_FILE_ONLY ON)
+    set_source_files_properties(csrc/cpu/torch_bindings.cpp PROPERTIES COMPILE_DEFINITIONS FORGE_NO_ONEDNN)
+  endif()
+endfunction()
+
+# Only one of torch's builds for Arm has OpenBLAS, and the wheel has to load with either.
+function(forge_drop_openblas target)
+  get_target_property(defines ${target} COMPILE_DEFINITIONS)
+  if(defines)
+    list(REMOVE_ITEM defines VLLM_HAS_OPENBLAS)
+    set_target_properties(${target} PROPERTIES COMPILE_DEFINITIONS "${defines}")
+  endif()
+endfunction()
+
 function(forge_adjust)
+  forge_choose_onednn()
   forge_keep_generated_date()
   forge_link_multiarch_python()
   forge_group_sources()
   foreach(target IN LISTS FORGE_KERNELS)
     forge_order_sources(${target})
+    forge_drop_openblas(${target})
     target_compile_definitions(${target} PRIVATE ${FORGE_ADD_DEFINES})
     target_precompile_headers(${target} PRIVATE <torch/all.h>)
     set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)

@@ -4,8 +4,10 @@ The choice is the best variant that the wheel holds and the CPU can run. FORGE_C
 another one.
 """
 
+import ctypes
 import json
 import os
+import platform
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,21 +18,41 @@ _PACKAGE = Path(__file__).parent
 _OVERRIDE = "FORGE_CPU_VARIANT"
 _Variant = Mapping[str, Any]
 
+# Where Linux reports each Arm flag: the entry of the auxiliary vector, and the bit in it.
+_HWCAP, _HWCAP2 = 16, 26
+_ARM_FLAGS = {
+    "asimd": (_HWCAP, 1),
+    "atomics": (_HWCAP, 8),
+    "asimdhp": (_HWCAP, 10),
+    "asimdrdm": (_HWCAP, 12),
+    "asimddp": (_HWCAP, 20),
+    "i8mm": (_HWCAP2, 13),
+    "bf16": (_HWCAP2, 14),
+}
+
 
 def _library(variant: _Variant) -> Path:
     return _PACKAGE / f"{variant['module']}.abi3.so"
 
 
+def _cpu_flags() -> set[str]:
+    """Without underscores. Both sources stay true under an emulator; /proc/cpuinfo may not."""
+    if platform.machine() == "aarch64":
+        read = ctypes.CDLL(None).getauxval
+        read.argtypes, read.restype = [ctypes.c_ulong], ctypes.c_ulong
+        return {flag for flag, (entry, bit) in _ARM_FLAGS.items() if read(entry) >> bit & 1}
+    # torch writes avx512_f for Linux's avx512f.
+    return {name.replace("_", "") for name, yes in torch.cpu.get_capabilities().items() if yes}
+
+
 def _lacking(variant: _Variant) -> list[str]:
-    # torch asks the CPU itself, which stays true under an emulator; /proc/cpuinfo does not.
-    # It writes avx512_f for Linux's avx512f.
-    have = {name.replace("_", "") for name, yes in torch.cpu.get_capabilities().items() if yes}
+    have = _cpu_flags()
     return [flag for flag in variant["cpu_flags"] if flag.replace("_", "") not in have]
 
 
 def _choose(known: Sequence[_Variant]) -> _Variant:
     """`known` lists every variant of this architecture, the least demanding first."""
-    present = [variant for variant in known if _library(variant).exists()]
+    present = [variant for variant in known if variant["built"] and _library(variant).exists()]
     if not present:
         raise ImportError(f"vLLM has no kernel library in {_PACKAGE}. Install the wheel again.")
     if wanted := os.environ.get(_OVERRIDE):

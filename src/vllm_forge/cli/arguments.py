@@ -17,7 +17,7 @@ from invoke.parser.context import ParserContext
 from invoke.parser.parser import Parser
 
 from vllm_forge.errors import RequestError, invalid_choice
-from vllm_forge.settings import Settings, flag
+from vllm_forge.settings import REPEATABLE, Settings, flag
 
 _HELP = {name: field.description for name, field in Settings.model_fields.items()} | {
     "path": "A result folder or a wheel.",
@@ -76,6 +76,6 @@ def check(program: str, words: Sequence[str], tasks: Collection, core: ParserCon
         parser.error("nothing can follow --")
     flags = [option.partition("=")[0] for option in options if option.startswith("--")]
     for option in flags:
-        if flags.count(option) > 1 and option != "--patch":
+        if flags.count(option) > 1 and option not in map(flag, REPEATABLE):
             parser.error(f"{option} is given twice")
     parser.parse_args(options)

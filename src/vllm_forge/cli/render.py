@@ -24,10 +24,16 @@ def targets(result: Result) -> Iterator[str]:
         yield f"{target['name']}: {target['description']} ({target['platform_tag']})"
         yield f"  --vllm    {', '.join(target['releases'])}"
         yield f"  --python  {', '.join(target['pythons'])}"
+        yield f"  --onednn  {', '.join(target['onednn'])}"
         yield f"  --isa     {', '.join(target['isa'])}"
         for variant in target["variants"]:
             here = " (runs here)" if variant["runs_here"] else ""
             yield f"            {variant['name']:<17} {variant['runs_on']}{here}"
+
+
+def _left_out(result: Result) -> Iterator[str]:
+    for name, loss in result["left_out"].items():
+        yield _row("left out", f"{name} (lost: {loss})")
 
 
 def plan(result: Result) -> Iterator[str]:
@@ -35,6 +41,10 @@ def plan(result: Result) -> Iterator[str]:
         yield _row("wheel", wheel)
     yield _row("result", _near(result["path"]))
     yield _row("variants", ", ".join(result["variants"]))
+    yield _row("onednn", result["onednn"])
+    for dep in result["deps"]:
+        yield _row("library", f"{dep['name']} from {dep['source']}")
+    yield from _left_out(result)
     python = result["python"]
     missing = " (to be installed)" if python["env"] == "pyenv" and not python["executable"] else ""
     yield _row("python", f"{python['version']} from {python['env']}{missing}")
@@ -64,14 +74,16 @@ def checks(result: Result) -> Iterator[str]:
         return check["name"].rpartition(".")[0], check["status"], check["reason"], check["cpu"]
 
     several_cpus = len({check["cpu"] for check in result["checks"]} - {None}) > 1
+    say_where = several_cpus or any(check["emulated"] for check in result["checks"])
     for (group, status, reason, cpu), members in groupby(result["checks"], key=outcome):
         parts = [check["name"].rpartition(".")[2] for check in members]
         name = f"{group}.{parts[0]}" if len(parts) == 1 else f"{group}: {', '.join(parts)}"
-        where = f" on {cpu}" if cpu and several_cpus else ""
+        where = f" on {cpu}" if cpu and say_where else ""
         yield _row(status.replace("_", " "), name + where + (f" ({reason})" if reason else ""))
 
 
 def build(result: Result) -> Iterator[str]:
     yield from checks(result)
+    yield from _left_out(result)
     for wheel in result["wheels"]:
         yield _near(f"{result['path']}/{wheel['file']}")

@@ -5,6 +5,7 @@ from invoke.tasks import task
 
 from vllm_forge.cli import render
 from vllm_forge.cli.outcome import perform
+from vllm_forge.settings import REPEATABLE
 
 
 @task(auto_shortflags=False)
@@ -13,12 +14,15 @@ def targets(c: Context, json: bool = False, debug: bool = False) -> None:
     perform("targets.targets", render.targets, locals())
 
 
-@task(auto_shortflags=False, iterable=["patch"])
+@task(auto_shortflags=False, iterable=REPEATABLE)
 def plan(
     c: Context,
     target: str | None = None,
     vllm: str | None = None,
     isa: str | None = None,
+    glibc: str | None = None,
+    onednn: str | None = None,
+    dep: list[str] | None = None,
     python: str | None = None,
     env: str | None = None,
     patch: list[str] | None = None,
@@ -37,12 +41,15 @@ def plan(
     perform("build.plan", render.plan, locals())
 
 
-@task(auto_shortflags=False, iterable=["patch"])
+@task(auto_shortflags=False, iterable=REPEATABLE)
 def env(
     c: Context,
     target: str | None = None,
     vllm: str | None = None,
     isa: str | None = None,
+    glibc: str | None = None,
+    onednn: str | None = None,
+    dep: list[str] | None = None,
     python: str | None = None,
     env: str | None = None,
     patch: list[str] | None = None,
@@ -56,12 +63,15 @@ def env(
     perform("build.env", render.env, locals())
 
 
-@task(auto_shortflags=False, iterable=["patch"])
+@task(auto_shortflags=False, iterable=REPEATABLE)
 def build(
     c: Context,
     target: str | None = None,
     vllm: str | None = None,
     isa: str | None = None,
+    glibc: str | None = None,
+    onednn: str | None = None,
+    dep: list[str] | None = None,
     python: str | None = None,
     env: str | None = None,
     patch: list[str] | None = None,
@@ -94,6 +104,7 @@ def smoke(
     require_smoke: bool = False,
     model: str | None = None,
     emulate: str | None = None,
+    glibc: str | None = None,
     python: str | None = None,
     env: str | None = None,
     json: bool = False,

@@ -23,17 +23,27 @@ def _settle(ctx: Context) -> Work:
 
 
 def _archives(ctx: Context, work: Work) -> Iterator[tuple[str, tuple[Archive, ...]]]:
+    from vllm_forge.envs import emulator
+
+    target, arch = work.plan.target, ctx.host.arch
     yield "source", (work.plan.release.source,)
-    yield "toolchain", catalog.conda_lock(work.plan.target.toolchain).packages
+    yield "toolchain", catalog.conda_lock(target.toolchains[arch]).packages
     if work.python.provider == "conda":
-        yield "python", catalog.python_lock(work.python.minor, ctx.host.arch).packages
+        yield "python", catalog.python_lock(work.python.minor, arch).packages
+    if arch != target.arch:
+        yield "python", catalog.python_lock(work.python.minor, target.arch).packages
+    if arch != target.arch and work.scope.runs("kernels"):
+        yield from (("emulator", lock.packages) for lock in emulator.locks(ctx, target))
 
 
 def plan(ctx: Context) -> dict[str, Any]:
     work = _settle(ctx)
     from vllm_forge.smoke.levels import LEVELS
+    from vllm_forge.sources.deps import is_at_hand
     from vllm_forge.store.download import is_downloaded
+    from vllm_forge.work import check_host
 
+    check_host(ctx, work.plan.target)
     planned, found = work.plan, work.python.found
     jobs = work.backend.jobs(ctx)
     return {
@@ -41,6 +51,16 @@ def plan(ctx: Context) -> dict[str, Any]:
         "vllm": planned.release.version,
         "version": planned.version,
         "variants": [variant.name for variant in planned.variants],
+        "onednn": planned.onednn,
+        "deps": [
+            {
+                "name": dep.name,
+                "source": str(dep.path or f"{dep.pin.git}@{dep.pin.commit}"),
+                "cached": is_at_hand(ctx, dep),
+            }
+            for dep in work.deps
+        ],
+        "left_out": planned.left_out,
         "wheels": work.backend.wheel_names(planned),
         "path": str(work.folder),
         "python": {

@@ -13,7 +13,7 @@ from vllm_forge.backends.cpu import recipe, upstream
 from vllm_forge.context import Context
 from vllm_forge.envs import python, runtime
 from vllm_forge.errors import CheckError, ForgeError, RequestError, invalid_choice
-from vllm_forge.matrix import catalog
+from vllm_forge.matrix import catalog, request
 from vllm_forge.matrix.schema import Target
 from vllm_forge.smoke import bench, levels, run, verdicts
 from vllm_forge.store.digest import file_sha256
@@ -94,6 +94,19 @@ def _choose_python(ctx: Context, subject: _Subject, target: Target) -> python.Ch
     return python.choose(ctx, usable)
 
 
+def _for_the_lock(ctx: Context, subject: _Subject, target: Target) -> Target:
+    asked = request.for_glibc(target, ctx.settings.glibc)
+    if not subject.record:
+        return asked
+    locked = request.for_glibc(target, subject.record.requires.lock_glibc)
+    if ctx.settings.glibc and asked != locked:
+        raise RequestError(
+            f"The lock of {subject.path.name} is for glibc {locked.lock_glibc}.",
+            "Leave out --glibc, or build with it.",
+        )
+    return locked
+
+
 def _lock(ctx: Context, subject: _Subject, target: Target, interpreter: python.Python) -> str:
     if subject.record:
         return (subject.path / subject.record.lock.file).read_text(encoding="utf-8")
@@ -101,19 +114,22 @@ def _lock(ctx: Context, subject: _Subject, target: Target, interpreter: python.P
     # torch==X+cpu, as upstream's wheels have it, would rule out the main index.
     rules = recipe.load().requirements.model_copy(update={"drop": ()})
     wanted = upstream.requirements(wheel.requirements, rules)[""]
-    return runtime.lock(ctx, wanted, interpreter, target, wheel.version.public)
+    listed = {release.version: release for release in catalog.releases(target)}
+    release = listed.get(wheel.version.public) or catalog.releases(target)[-1]
+    return runtime.lock(ctx, wanted, interpreter, target, release)
 
 
 def smoke(ctx: Context, path: str) -> dict[str, Any]:
     subject = _open(path)
     wheel, target = subject.wheel, subject.target
-    variants = run.variants_in(wheel, target) if target else []
+    variants = wheel.variants(target) if target else []
     if target is None or not variants or any("_C_stable_libtorch" in f for f in wheel.files):
         subject.report(_audit(ctx, subject), [])
         raise RequestError(
             f"{wheel.path.name} holds no CPU kernels for {', '.join(catalog.targets())}.",
             "`smoke` runs CPU wheels; `audit` checks any.",
         )
+    target = _for_the_lock(ctx, subject, target)
     bench.check_options(ctx, target)
     choice = _choose_python(ctx, subject, target)
     scope = levels.scope(ctx, target, variants)

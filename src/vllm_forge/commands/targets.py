@@ -13,7 +13,7 @@ def targets(ctx: Context) -> dict[str, Any]:
     for target in catalog.targets().values():
         releases = catalog.releases(target)
         variants = [
-            variant.model_dump(include={"name", "runs_on", "cpu_flags"})
+            variant.model_dump(include={"name", "aliases", "runs_on", "cpu_flags"})
             | {"runs_here": ctx.host.arch == target.arch and not variant.lacking(ctx.host.flags)}
             for variant in target.variants
         ]
@@ -26,6 +26,7 @@ def targets(ctx: Context) -> dict[str, Any]:
                 "releases": [release.version for release in releases],
                 "pythons": releases[-1].pythons,
                 "isa": target.isa_choices,
+                "onednn": ["auto", *target.onednn],
                 "variants": variants,
             }
         )

@@ -73,7 +73,7 @@ def solve(ctx: Context, lock: CondaLock) -> CondaLock:
     with ctx.store.scratch() as scratch:
         out = scratch / "packages.json"
         ctx.run(
-            [*_CHILD, "solve", out, lock.subdir, OLDEST_HOST_GLIBC, *lock.specs],
+            [*_CHILD, "solve", out, lock.subdir, lock.glibc, *lock.specs],
             Failure(DownloadError, f"Could not solve {' '.join(lock.specs)}.", NETWORK_ADVICE),
             env=process.toolkit_environment(network=True)
             | {"CHANNEL": indexes.conda_channel(ctx.settings)},

@@ -34,6 +34,10 @@ class Python:
     executable: Path
     version: str
 
+    @property
+    def minor(self) -> str:
+        return self.version.rpartition(".")[0]
+
 
 @dataclass(frozen=True)
 class Choice:
@@ -135,6 +139,12 @@ def provide(ctx: Context, choice: Choice) -> Python:
     if python is None:
         raise HostError(f"{choice.provider}'s Python {choice.minor} must have {_NEEDS}.", advice)
     return python
+
+
+def for_arch(ctx: Context, python: Python, arch: str) -> Path:
+    """The prefix of a Python like `python` for another architecture, for headers and emulation."""
+    lock = catalog.python_lock(python.minor, arch)
+    return conda.prefix(ctx, lock, f"Python {python.minor} for {arch}")
 
 
 def _pyenv_install(ctx: Context, minor: str, advice: str) -> None:

@@ -8,11 +8,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+from vllm_forge import process
 from vllm_forge.context import Context
 from vllm_forge.envs import uv
 from vllm_forge.envs.python import Python
 from vllm_forge.matrix import catalog
-from vllm_forge.matrix.schema import Target
+from vllm_forge.matrix.schema import Release, Target
 
 
 @dataclass(frozen=True)
@@ -28,9 +32,12 @@ def platform(target: Target) -> str:
 
 
 def lock(
-    ctx: Context, requirements: Sequence[str], python: Python, target: Target, release: str
+    ctx: Context, wanted: Sequence[str], python: Python, target: Target, release: Release
 ) -> str:
-    tested = catalog.runtime_lock(release, target.arch)
+    """`wanted`, resolved without what `release` lists as too new for the lock's glibc."""
+    too_new = release.too_new_for(target.lock_glibc)
+    requirements = [t for t in wanted if canonicalize_name(Requirement(t).name) not in too_new]
+    tested = catalog.runtime_lock(release.version, target.arch)
     preferred = tested.read_text(encoding="utf-8") if tested.exists() else ""
     inputs = [sorted(requirements), python.version, platform(target), preferred]
 
@@ -42,15 +49,16 @@ def lock(
     return (folder / "requirements.lock").read_text(encoding="utf-8")
 
 
-def torch_for_build(ctx: Context, python: Python, runtime_lock: str) -> Torch:
+def torch_for_build(ctx: Context, python: Python, target: Target, runtime_lock: str) -> Torch:
     """The lock's torch alone. The build reads its headers and libraries, and never imports it."""
     pin = uv.pins(runtime_lock)["torch"]
 
     def make(folder: Path) -> None:
         label = f"torch {pin.version}"
-        uv.install_lock(ctx, python.executable, pin.text, label, options=["--target", folder])
+        options: process.Argv = ["--target", folder, "--python-platform", platform(target)]
+        uv.install_lock(ctx, python.executable, pin.text, label, options=options)
 
-    root = ctx.store.entry("torch", [pin.text, python.version.rpartition(".")[0]], make) / "torch"
+    root = ctx.store.entry("torch", [pin.text, python.minor, target.arch], make) / "torch"
     is_cuda = re.search(
         r"^cuda\b.*= *['\"]", (root / "version.py").read_text("utf-8"), re.MULTILINE
     )

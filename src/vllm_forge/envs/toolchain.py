@@ -17,6 +17,10 @@ class Toolchain:
     prefix: Path
     triplet: str
     versions: dict[str, str]
+    arch: str
+    """Of the code that it makes."""
+    libraries: Path
+    """The prefix of the headers and libraries for that architecture."""
 
     @property
     def gcc(self) -> str:
@@ -24,6 +28,18 @@ class Toolchain:
 
     def tool(self, name: str) -> Path:
         return self.prefix / "bin" / f"{self.triplet}-{name}"
+
+    @property
+    def cmake_defines(self) -> dict[str, str]:
+        """Naming the system makes CMake take every build for a cross build, native ones too."""
+        return {
+            "CMAKE_SYSTEM_NAME": "Linux",
+            "CMAKE_SYSTEM_PROCESSOR": self.arch,
+            "CMAKE_C_COMPILER": str(self.tool("gcc")),
+            "CMAKE_CXX_COMPILER": str(self.tool("g++")),
+            "CMAKE_CXX_SCAN_FOR_MODULES": "OFF",
+            "CMAKE_LIBRARY_PATH": str(self.libraries / "lib"),
+        }
 
 
 def _remove_rpath(prefix: Path) -> None:
@@ -34,6 +50,12 @@ def _remove_rpath(prefix: Path) -> None:
 
 
 def prepare(ctx: Context, target: Target) -> Toolchain:
-    lock = catalog.conda_lock(target.toolchain)
+    lock = catalog.conda_lock(target.toolchains[ctx.host.arch])
     prefix = conda.prefix(ctx, lock, "toolchain", _remove_rpath)
-    return Toolchain(prefix, target.compiler, {p.name: p.version for p in lock.packages})
+    return Toolchain(
+        prefix=prefix,
+        triplet=target.compiler,
+        versions={package.name: package.version for package in lock.packages},
+        arch=target.arch,
+        libraries=prefix if ctx.host.arch == target.arch else prefix / target.compiler,
+    )

@@ -113,16 +113,20 @@ def install_lock(
         _uv(ctx, args, failure, **variables)
 
 
-def install_wheel(ctx: Context, venv: Venv, wheel: Path, failure: Failure) -> None:
-    options = ("--no-deps", "--no-index", "--no-cache", "--link-mode", "copy")
+def install_wheel(
+    ctx: Context, venv: Venv, wheel: Path, failure: Failure, options: process.Argv = ()
+) -> None:
+    options = ("--no-deps", "--no-index", "--no-cache", "--link-mode", "copy", *options)
     _uv(ctx, ["pip", "install", "--python", venv.python, *options, wheel], failure)
 
 
-def locked_venv(ctx: Context, python: Python, lock: str, label: str) -> Venv:
+def locked_venv(
+    ctx: Context, python: Python, lock: str, label: str, options: process.Argv = ()
+) -> Venv:
     def make(folder: Path) -> None:
-        install_lock(ctx, create(ctx, python, folder).python, lock, label)
+        install_lock(ctx, create(ctx, python, folder).python, lock, label, options=options)
 
-    return Venv(ctx.store.entry("venvs", [python, lock], make))
+    return Venv(ctx.store.entry("venvs", [python, lock, *options], make))
 
 
 def resolve(

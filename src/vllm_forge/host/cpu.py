@@ -18,14 +18,16 @@ class Host:
 
 def parse_cpuinfo(text: str) -> tuple[str, frozenset[str]]:
     """The model name, and the flags that every core has."""
-    name = ""
+    first: dict[str, str] = {}
     cores: list[frozenset[str]] = []
     for line in text.splitlines():
         key, _, value = (part.strip() for part in line.partition(":"))
-        if key == "model name":
-            name = name or " ".join(value.split())
-        elif key in ("flags", "Features"):
+        first.setdefault(key, " ".join(value.split()))
+        if key in ("flags", "Features"):
             cores.append(frozenset(value.split()))
+    name = first.get("model name", "")
+    if "CPU part" in first:  # Arm names its cores by number
+        name = f"Arm implementer {first.get('CPU implementer')}, part {first['CPU part']}"
     return name, frozenset.intersection(*cores) if cores else frozenset()
 
 

@@ -9,7 +9,7 @@ from packaging.version import Version
 
 from vllm_forge.matrix import catalog
 from vllm_forge.matrix.request import Request
-from vllm_forge.matrix.schema import Release, Steering, Target, Variant
+from vllm_forge.matrix.schema import ONEDNN_LABELS, OneDnn, Release, Steering, Target, Variant
 from vllm_forge.store.digest import value_sha256
 
 
@@ -18,6 +18,7 @@ class Plan:
     target: Target
     release: Release
     variants: tuple[Variant, ...]
+    onednn: OneDnn
     version: str
     build_number: int | None
     python: str
@@ -35,22 +36,38 @@ class Plan:
         return [batch for batch in kept if batch]
 
     @property
+    def left_out(self) -> dict[str, str]:
+        """Each part that the result goes without, and what is lost with it."""
+        names = [*self.target.lacks, *self.release.too_new_for(self.target.lock_glibc)]
+        if self.onednn == "none":
+            names.append("onednn")
+        return {name: catalog.defaults().losses[name] for name in names}
+
+    @property
     def folder(self) -> str:
         """The result's name under dist/<target>/. Only the same request gives the same name."""
         words = [self.version, *([str(self.build_number)] if self.build_number else [])]
         words.append(self.target.arch)
         if self.python != catalog.defaults().default_python:
             words.append("py" + self.python.replace(".", ""))
+        if self.target.lock_glibc != catalog.targets()[self.target.name].lock_glibc:
+            words.append("glibc" + self.target.lock_glibc.replace(".", ""))
         return "-".join(words)
 
 
 def make(
-    request: Request, python: str, own_changes: Sequence[str] = (), edited: Iterable[str] = ()
+    request: Request,
+    python: str,
+    onednn: OneDnn,
+    own_changes: Sequence[str] = (),
+    edited: Iterable[str] = (),
 ) -> Plan:
-    """`own_changes` holds the hashes of the user's patches, in order."""
+    """`own_changes` holds the hashes of the user's patches, in order, and of their own sources."""
     labels = ["cpu"]
     if request.variants != request.target.variants:
         labels += [variant.label for variant in request.variants]
+    if onednn != request.target.onednn[0]:
+        labels.append(ONEDNN_LABELS[onednn])
     if request.local_version:
         labels.append(request.local_version)
     elif own_changes:
@@ -60,6 +77,7 @@ def make(
         target=request.target,
         release=request.release,
         variants=request.variants,
+        onednn=onednn,
         version=f"{request.release.version}+{'.'.join(labels)}",
         build_number=request.build_number,
         python=python,
@@ -68,8 +86,13 @@ def make(
 
 
 def promised_variants(target: Target, version: Version) -> tuple[Variant, ...]:
-    """The variants that a wheel's version says it holds; none if it is not a CPU label."""
+    """The variants that a wheel's version says it holds; none if it does not say."""
     first, *rest = (version.local or "").split(".")
     if first != "cpu":
         return ()
-    return tuple(v for v in target.variants if [v.label] == rest[:1]) or target.variants
+    named = tuple(v for v in target.variants if [v.label] == rest[:1])
+    return named or (() if target.one_variant_a_wheel else target.variants)
+
+
+def promises_onednn(version: Version) -> bool:
+    return (version.local or "").split(".")[2:3] != [ONEDNN_LABELS["none"]]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,32 +13,41 @@ from packaging.version import InvalidVersion, Version
 from vllm_forge.errors import HostError, RequestError, invalid_choice
 from vllm_forge.host.cpu import Host
 from vllm_forge.matrix import catalog
-from vllm_forge.matrix.schema import Release, Target, Variant
+from vllm_forge.matrix.schema import ONEDNN_LABELS, OneDnn, Release, Target, Variant
 from vllm_forge.settings import Settings
+
+_NAME_THE_VARIANT = "Name the variant of the machine that will run the wheel."
 
 
 @dataclass(frozen=True)
 class Request:
     target: Target
+    """With the `lock_glibc` that --glibc asks for."""
     release: Release
     variants: tuple[Variant, ...]
+    onednn: OneDnn | None
+    """None if it depends on what this machine can fetch."""
+    deps: dict[str, Path]
     patches: tuple[Path, ...]
     local_version: str | None
     build_number: int | None
 
 
 def from_settings(settings: Settings, host: Host) -> Request:
-    target = _target(settings.target)
+    target = for_glibc(_target(settings.target), settings.glibc)
     release = _release(settings.vllm, target)
     if settings.python is not None and settings.python not in release.pythons:
         raise invalid_choice(f"Python for vLLM {release.version}", settings.python, release.pythons)
+    deps = _deps(settings.dep, target, release)
     return Request(
         target=target,
         release=release,
+        onednn=_onednn(settings.onednn, target, bool(deps)),
+        deps=deps,
         patches=tuple(_patch_files(settings.patch)),
         local_version=_local_version(settings.local_version),
         build_number=settings.build_number,
-        variants=_variants(settings.isa or "all", target, host),
+        variants=_variants(settings.isa or target.isa_choices[0], target, host),
     )
 
 
@@ -48,6 +58,20 @@ def _target(name: str | None) -> Target:
     if name not in known:
         raise invalid_choice("target", name, known)
     return known[name]
+
+
+def for_glibc(target: Target, glibc: str | None) -> Target:
+    """A lock for one glibc installs on every later one, so two locks serve all hosts."""
+    if glibc is None:
+        return target
+    if not re.fullmatch(r"2\.[0-9]{1,3}", glibc) or Version(glibc) < Version(target.glibc):
+        raise RequestError(
+            f"{glibc!r} is not a glibc that {target.name} supports.",
+            f"Give {target.glibc} or a later one, as `ldd --version` prints it.",
+        )
+    if Version(glibc) >= Version(target.lock_glibc):
+        return target
+    return target.model_copy(update={"lock_glibc": target.glibc})
 
 
 def _release(text: str | None, target: Target) -> Release:
@@ -74,15 +98,47 @@ def _variants(isa: str, target: Target, host: Host) -> tuple[Variant, ...]:
     if isa == "all":
         return target.variants
     if isa != "native":
-        return tuple(variant for variant in target.variants if variant.name == isa)
+        return tuple(v for v in target.variants if isa in (v.name, *v.aliases))
+    if host.arch != target.arch:
+        raise HostError(
+            f"--isa native has nothing to build: this CPU is {host.arch}, not {target.arch}.",
+            _NAME_THE_VARIANT,
+        )
     runnable = [variant for variant in target.variants if not variant.lacking(host.flags)]
     if not runnable:
         lacking = ", ".join(target.variants[0].lacking(host.flags))
         raise HostError(
             f"--isa native has nothing to build: this CPU lacks {lacking}.",
-            "Name the variant of the machine that will run the wheel.",
+            _NAME_THE_VARIANT,
         )
     return (runnable[-1],)
+
+
+def _onednn(text: str, target: Target, supplied: bool) -> OneDnn | None:
+    named = next((choice for choice in target.onednn if choice == text), None)
+    if text != "auto" and not named:
+        raise invalid_choice(f"--onednn for {target.name}", text, ("auto", *target.onednn))
+    if supplied and named not in (None, "source"):
+        raise RequestError(f"--onednn {text} has no use for --dep.", "Leave one of them out.")
+    if supplied:
+        return "source"
+    return named or (target.onednn[0] if len(target.onednn) == 1 else None)
+
+
+def _deps(texts: tuple[str, ...], target: Target, release: Release) -> dict[str, Path]:
+    known, found = release.targets[target.name].deps, {}
+    for text in texts:
+        name, _, given = text.partition("=")
+        if not known:
+            raise RequestError(f"{target.name} builds no library from source.", "Leave out --dep.")
+        if name not in known or not given:
+            raise invalid_choice("--dep", text, (f"{name}=PATH" for name in known))
+        if name in found:
+            raise RequestError(f"--dep {name} is given twice.", "Keep one.")
+        found[name] = Path(os.path.expanduser(given)).absolute()  # noqa: PTH111
+        if not found[name].exists():
+            raise RequestError(f"There is nothing at {found[name]}.", f"Check --dep {name}.")
+    return found
 
 
 def _patch_files(paths: tuple[Path, ...]) -> Iterator[Path]:
@@ -108,9 +164,10 @@ def _local_version(text: str | None) -> str | None:
         )
     label = Version(f"0+{text}").local or ""
     taken = {variant.label for target in catalog.targets().values() for variant in target.variants}
+    taken.update(ONEDNN_LABELS.values())
     if label.split(".")[0] in taken:
         raise RequestError(
-            f"--local-version {text} would read as a kernel variant.",
+            f"--local-version {text} would read as one of our own labels.",
             f"Start it with a word other than {', '.join(sorted(taken))}.",
         )
     return label

@@ -4,9 +4,16 @@ from __future__ import annotations
 
 from typing import Annotated, Literal
 
+from packaging.version import Version
 from pydantic import BaseModel, ConfigDict, StringConstraints
 
 Sha256 = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{64}$")]
+
+OneDnn = Literal["prebuilt", "source", "none"]
+ONEDNN_LABELS: dict[OneDnn, str] = {"none": "nodnnl"}
+"""The word that a version gets for a choice other than its target's first."""
+Dtypes = dict[Literal["float32", "float16", "bfloat16"], Literal["native", "converted"]]
+"""The dtypes that work, and whether the CPU computes in them or through float32."""
 
 
 class Data(BaseModel):
@@ -21,18 +28,28 @@ class Defaults(DataFile):
     default_python: str
     oldest_release: str
     why_not_older: str
+    losses: dict[str, str]
 
 
 class Variant(Data):
     name: str
     label: str
+    aliases: tuple[str, ...] = ()
     module: str
     runs_on: str
+    oldest_cpu: str | None = None
     cpu_flags: tuple[str, ...]
     features: tuple[str, ...]
+    dtypes: Dtypes
 
     def lacking(self, flags: frozenset[str]) -> list[str]:
         return [flag for flag in self.cpu_flags if flag not in flags]
+
+
+class Emulation(Data):
+    qemu: dict[str, str] = {}
+    systems: dict[str, str] = {}
+    cpus: tuple[str, ...] = ()
 
 
 class Target(DataFile):
@@ -42,8 +59,12 @@ class Target(DataFile):
     arch: str
     glibc: str
     lock_glibc: str
-    toolchain: str
+    page_size: int
     compiler: str
+    toolchains: dict[str, str]
+    lacks: tuple[str, ...] = ()
+    onednn: tuple[OneDnn, ...]
+    emulation: Emulation = Emulation()
     required_checks: tuple[str, ...]
     variants: tuple[Variant, ...]
 
@@ -52,14 +73,28 @@ class Target(DataFile):
         return f"manylinux_{self.glibc.replace('.', '_')}_{self.arch}"
 
     @property
+    def one_variant_a_wheel(self) -> bool:
+        """Whether the variants' libraries have the same name."""
+        return len({variant.module for variant in self.variants}) < len(self.variants)
+
+    @property
     def isa_choices(self) -> list[str]:
-        return ["all", *(variant.name for variant in self.variants), "native"]
+        """The default first."""
+        names = [variant.name for variant in self.variants]
+        aliases = [alias for variant in self.variants for alias in variant.aliases]
+        return [*([] if self.one_variant_a_wheel else ["all"]), *names, "native", *aliases]
 
 
 class Archive(Data):
     file: str
     sha256: Sha256
     size: int
+
+
+class GitPin(Data):
+    git: str
+    commit: Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{40}$")]
+    marker: str
 
 
 class Steering(Data):
@@ -69,14 +104,20 @@ class Steering(Data):
     add_sources: tuple[str, ...] = ()
     add_defines: tuple[str, ...] = ()
     batches: tuple[tuple[str, ...], ...] = ()
+    deps: dict[str, GitPin] = {}
 
 
 class Release(DataFile):
     version: str
     torch: str
     pythons: tuple[str, ...]
+    needs_glibc: dict[str, str] = {}
     source: Archive
     targets: dict[str, Steering]
+
+    def too_new_for(self, glibc: str) -> list[str]:
+        """The optional requirements that have no wheel for this glibc."""
+        return [name for name, need in self.needs_glibc.items() if Version(need) > Version(glibc)]
 
 
 class CondaPackage(Archive):
@@ -87,6 +128,8 @@ class CondaPackage(Archive):
 
 class CondaLock(DataFile):
     subdir: str
+    glibc: str = "2.28"
+    """The oldest that the packages have to run on."""
     specs: tuple[str, ...]
     without: tuple[str, ...] = ()
     """Dependencies that only serve parts we never run."""

@@ -3,32 +3,46 @@
 from __future__ import annotations
 
 import json
-import shutil
-import subprocess
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from vllm_forge import process
 from vllm_forge.context import Context, Failure
-from vllm_forge.envs import toolchain, uv
+from vllm_forge.envs import emulator, runtime, toolchain, uv
+from vllm_forge.envs.emulator import Emulator
 from vllm_forge.envs.python import Python
 from vllm_forge.envs.toolchain import Toolchain
-from vllm_forge.errors import DownloadError, HostError, RequestError, invalid_choice
+from vllm_forge.errors import CheckError, DownloadError, HostError, RequestError
 from vllm_forge.matrix.schema import Target
 from vllm_forge.smoke.levels import Scope
 from vllm_forge.store.digest import file_sha256
 
 SCRIPTS = Path(__file__).with_name("scripts")
+_ANY_GLIBC = "manylinux_2_39"
+"""The newest that an emulated system has."""
 
 
 @dataclass(frozen=True)
 class Bench:
     python: Python
     dependencies: uv.Venv
-    emulator: tuple[str, ...]
-    reference: Path | None
+    emulator: Emulator | None
+    wheel_options: tuple[str, ...]
+    reference: Path | None = None
     """reference.json; see scripts/make_reference.py. None if nothing will generate."""
-    toolchain: Toolchain | None
+    toolchain: Toolchain | None = None
+
+    def venv(self, ctx: Context, parent: Path, wheel: Path | None = None) -> uv.Venv:
+        """A new environment on top of the dependencies: those 6 GB are shared, and never change."""
+        venv = uv.create(ctx, self.python, parent / "venv")
+        if wheel:
+            failure = Failure(CheckError, f"{wheel.name} does not install.", "Check its tags.")
+            uv.install_wheel(ctx, venv, wheel, failure, self.wheel_options)
+        link = f"import site; site.addsitedir({str(self.dependencies.site_packages)!a})\n"
+        (venv.site_packages / "dependencies.pth").write_text(link, encoding="ascii")
+        if self.emulator:
+            self.emulator.take_over(venv)
+        return venv
 
 
 def script(python: Path, name: str, /, **arguments: object) -> list[str]:
@@ -37,7 +51,8 @@ def script(python: Path, name: str, /, **arguments: object) -> list[str]:
 
 def check_options(ctx: Context, target: Target) -> None:
     """Refuse a wrong --emulate or --model before any work."""
-    _emulator(ctx, target)
+    if ctx.settings.emulate:
+        emulator.check_cpu(ctx, target, ctx.settings.emulate)
     model = ctx.settings.model
     if model is None or (Path(model).expanduser() / "config.json").is_file():
         return
@@ -48,75 +63,72 @@ def check_options(ctx: Context, target: Target) -> None:
         )
 
 
-def _emulator(ctx: Context, target: Target) -> tuple[str, ...]:
-    """The words that go before a command to run it as the CPU that --emulate names."""
-    model = ctx.settings.emulate
-    if model is None:
-        return ()
-    qemu = shutil.which(f"qemu-{target.arch}", path=process.search_path())
-    if qemu is None:
-        raise HostError(f"--emulate needs qemu-{target.arch} on PATH.", "Install qemu-user.")
-    listing = subprocess.run([qemu, "-cpu", "help"], capture_output=True, text=True, check=False)
-    models = listing.stdout.partition("Recognized")[0].splitlines()  # CPU flags follow that word
-    rows = (line.removeprefix("x86").split() for line in models if line.startswith(("x86", " ")))
-    known = [words[0] for words in rows if words]
-    if model.partition(",")[0] not in known:
-        raise invalid_choice("CPU model", model, (name for name in known if "-v" not in name))
-    return qemu, "-cpu", model
-
-
-def _model_folder(ctx: Context, dependencies: uv.Venv, model: str) -> Path:
+def _model_folder(ctx: Context, bench: Bench, model: str) -> Path:
     if (folder := Path(model).expanduser()).is_dir():
         return folder.resolve()
     ctx.reporter.note(f"getting {model}")
     with ctx.store.scratch() as scratch:
+        python = bench.venv(ctx, scratch).python
         ctx.run(
-            script(dependencies.python, "fetch_model", name=model, answer=scratch / "answer"),
+            script(python, "fetch_model", name=model, answer=scratch / "answer"),
             Failure(DownloadError, f"Could not get {model}.", "Check its name and your HF_TOKEN."),
             env=process.environment(network=True, prefixes=("HF_", "XDG_CACHE_HOME")),
         )
         return Path((scratch / "answer").read_text(encoding="utf-8"))
 
 
-def _reference(ctx: Context, dependencies: uv.Venv) -> Path:
+def _reference(ctx: Context, bench: Bench) -> Path:
     name = ctx.settings.model
-    model = _model_folder(ctx, dependencies, name) if name else None
+    model = _model_folder(ctx, bench, name) if name else None
     failure = Failure(HostError, "transformers does not run on this host.", "Try --env conda.")
     if model:
         advice = "Name a causal language model in safetensors that needs no remote code."
         failure = Failure(RequestError, f"transformers cannot generate with {name}.", advice)
 
     def make(out: Path) -> None:
-        argv = script(dependencies.python, "make_reference", out=out, model=model)
-        ctx.run(argv, failure, env=process.environment() | {"HF_HUB_OFFLINE": "1"}, cwd=out)
+        with ctx.store.scratch() as scratch:
+            argv = script(bench.venv(ctx, scratch).python, "make_reference", out=out, model=model)
+            ctx.run(argv, failure, env=process.environment() | {"HF_HUB_OFFLINE": "1"}, cwd=out)
 
     files = sorted(model.iterdir()) if model else []
     state = [(file, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
-    inputs = [dependencies, file_sha256(SCRIPTS / "make_reference.py"), state]
+    inputs = [bench.dependencies, file_sha256(SCRIPTS / "make_reference.py"), state]
     return ctx.store.entry("references", inputs, make) / "reference.json"
+
+
+def _try_torch(ctx: Context, bench: Bench) -> None:
+    def make(_: Path) -> None:
+        with ctx.store.scratch() as scratch:
+            ctx.run(
+                [bench.venv(ctx, scratch).python, "-c", "import torch; torch.ones(2).sum()"],
+                Failure(HostError, "torch itself does not run on this host.", "Try --env conda."),
+                env=process.environment(),
+                cwd=scratch,
+            )
+
+    ctx.store.entry("hosts", [bench, ctx.host.cpu, ctx.host.glibc], make)
 
 
 def prepare(ctx: Context, target: Target, scope: Scope, python: Python, lock: str) -> Bench | None:
     """None if only the audit will run."""
     if not scope.runs("kernels"):
         return None
-    qemu = _emulator(ctx, target)
+    foreign = ctx.host.arch != target.arch
     label = f"vLLM's {len(uv.pins(lock))} dependencies"
-    dependencies = uv.locked_venv(ctx, python, lock, label)
-
-    def try_torch(_: Path) -> None:
-        ctx.run(
-            [*qemu, dependencies.python, "-c", "import torch; torch.ones(2).sum()"],
-            Failure(HostError, "torch itself does not run on this host.", "Try --env conda."),
-            env=process.environment(),
-            cwd=dependencies.root,
-        )
-
-    ctx.store.entry("hosts", [dependencies, ctx.host.cpu, ctx.host.glibc, qemu], try_torch)
-    return Bench(
+    # Compiling Python files is many times quicker here than under emulation.
+    options = ["--python-platform", runtime.platform(target), *["--compile-bytecode"] * foreign]
+    bench = Bench(
         python=python,
-        dependencies=dependencies,
-        emulator=qemu,
-        reference=_reference(ctx, dependencies) if scope.runs("generate") else None,
+        dependencies=uv.locked_venv(ctx, python, lock, label, options),
+        emulator=emulator.prepare(ctx, target, python, cpu)
+        if (cpu := scope.emulated_cpu)
+        else None,
+        wheel_options=("--python-platform", f"{target.arch}-{_ANY_GLIBC}") if foreign else (),
+    )
+    _try_torch(ctx, bench)
+    plain = bench if foreign else replace(bench, emulator=None)
+    return replace(
+        bench,
+        reference=_reference(ctx, plain) if scope.runs("generate") else None,
         toolchain=toolchain.prepare(ctx, target) if scope.runs("serve") else None,
     )

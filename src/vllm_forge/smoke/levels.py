@@ -11,6 +11,7 @@ from packaging.version import Version
 
 from vllm_forge import process
 from vllm_forge.context import Context
+from vllm_forge.envs import emulator
 from vllm_forge.errors import CheckError
 from vllm_forge.host import resources
 from vllm_forge.matrix.schema import Target, Variant
@@ -34,6 +35,7 @@ class Scope:
     blocked: dict[Level, str]
     """Each level that will not run, with the reason."""
     small_shared_memory: bool
+    emulated_cpu: str | None
 
     def runs(self, level: Level) -> bool:
         return level not in self.blocked
@@ -57,12 +59,17 @@ def required(ctx: Context, target: Target, variants: Sequence[Variant]) -> list[
     return [pattern.format(baseline=variants[0].name) for pattern in patterns]
 
 
-def _obstacle(ctx: Context, level: Level, target: Target, baseline: Variant) -> str | None:
-    host, emulated = ctx.host, ctx.settings.emulate is not None
-    if host.arch != target.arch:
+def _obstacle(
+    ctx: Context, level: Level, target: Target, baseline: Variant, emulated: bool
+) -> str | None:
+    host = ctx.host
+    if host.arch != target.arch and not emulated:
         return f"this host is {host.arch}, not {target.arch}"
-    if host.glibc is None or Version(host.glibc) < Version(target.lock_glibc):
-        return f"vLLM's dependencies need glibc {target.lock_glibc}; this host has {host.glibc}"
+    if host.arch == target.arch and Version(host.glibc or "0") < Version(target.lock_glibc):
+        return (
+            f"the lock needs glibc {target.lock_glibc} and this host has {host.glibc}; "
+            f"--glibc {target.glibc} makes one for older hosts"
+        )
     if (free := resources.free_memory() / resources.GIB) < _MEMORY[level]:
         return f"{level} needs {_MEMORY[level]} GiB of memory; this host has {free:.1f} free"
     if level == "kernels":
@@ -72,26 +79,30 @@ def _obstacle(ctx: Context, level: Level, target: Target, baseline: Variant) -> 
     if not shutil.which("lscpu", path=process.search_path()):
         return "vLLM needs the lscpu command, which this host lacks; install util-linux"
     if level == "serve" and emulated:
-        return "the server's worker processes would run outside the emulator"
+        return "the server compiles the model for the host's CPU, not the emulated one"
     return None
 
 
 def scope(ctx: Context, target: Target, variants: Sequence[Variant]) -> Scope:
     """Find the host's limits before any work, so that none is later taken for a bad wheel."""
-    asked = ctx.settings.smoke or ("generate" if ctx.settings.emulate else "serve")
+    cpu = ctx.settings.emulate
+    if cpu is None and ctx.settings.smoke != "audit" and emulator.is_available(ctx, target):
+        cpu = variants[0].oldest_cpu
+        ctx.chose("emulate", cpu, f"the oldest CPU that runs {variants[0].name}")
+    asked = ctx.settings.smoke or ("generate" if cpu else "serve")
     blocked: dict[Level, str] = {}
     reason = None
     for level in LEVELS[1:]:
         if LEVELS.index(level) > LEVELS.index(asked):
             reason = f"--smoke {asked} stops before it"
-        elif not reason and (reason := _obstacle(ctx, level, target, variants[0])):
+        elif not reason and (reason := _obstacle(ctx, level, target, variants[0], bool(cpu))):
             ctx.reporter.warn(f"the checks stop before `{level}` here: {reason}")
         if reason:
             blocked[level] = reason
     small = "serve" not in blocked and resources.free_shared_memory() < SHARED_MEMORY
     if small:
         ctx.reporter.warn("/dev/shm has under 400 MiB free, so `serve` will use no worker process")
-    return Scope(asked, blocked, small)
+    return Scope(asked, blocked, small, cpu)
 
 
 def refuse_if_out_of_reach(found: Scope, patterns: Sequence[str]) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 
 from vllm_forge.context import Context
+from vllm_forge.matrix.plan import promises_onednn
 from vllm_forge.matrix.schema import Target, Variant
 from vllm_forge.smoke import levels, sandbox, server
 from vllm_forge.smoke.bench import Bench
@@ -18,16 +19,12 @@ from vllm_forge.wheels.wheel import Wheel
 _LOADER = "vllm/_cpu_variant.py"
 
 
-def variants_in(wheel: Wheel, target: Target) -> list[Variant]:
-    return [variant for variant in target.variants if wheel.has_module(variant.module)]
-
-
 def _loaded(variants: Sequence[Variant], done: Sequence[Check]) -> list[Variant]:
     passed = {check.name for check in done if check.status == "passed"}
     return [variant for variant in variants if f"kernels.{variant.name}.load" in passed]
 
 
-def _kernels(box: Sandbox, variants: Sequence[Variant]) -> list[Check]:
+def _kernels(box: Sandbox, wheel: Wheel, variants: Sequence[Variant]) -> list[Check]:
     done: list[Check] = []
     for variant in variants:  # a process each, since all of them register the same operators
         done += box.run_checks(
@@ -36,6 +33,8 @@ def _kernels(box: Sandbox, variants: Sequence[Variant]) -> list[Check]:
             library=next(box.venv.site_packages.glob(f"vllm/{variant.module}.*so")),
             cpu_flags=variant.cpu_flags,
             features=variant.features,
+            dtypes=list(variant.dtypes),
+            onednn=promises_onednn(wheel.version),
         )
     if checks.failed(done):
         return done + levels.not_run(["kernels.selection"], "a kernel check failed")
@@ -72,7 +71,7 @@ def smoke(
     ctx: Context, target: Target, scope: Scope, bench: Bench | None, wheel: Wheel
 ) -> list[Check]:
     """Every check after the audit, each as passed, failed or not run."""
-    variants = variants_in(wheel, target)
+    variants = wheel.variants(target)
     done: list[Check] = []
     with ExitStack() as stack:
         box = bench and stack.enter_context(sandbox.install(ctx, bench, wheel))
@@ -83,12 +82,12 @@ def smoke(
                 continue
             ctx.reporter.note(f"checking {level}")
             if level == "kernels":
-                done += _kernels(box, variants)
+                done += _kernels(box, wheel, variants)
             elif level == "generate":
                 done += _generate(box, wheel, variants, done)
             else:
                 done += server.check(box, scope.small_shared_memory)
-    model = ctx.settings.emulate
+    model = scope.emulated_cpu
     where = {"cpu": f"QEMU {model}" if model else ctx.host.cpu, "emulated": model is not None}
     return [
         check if check.status == "not_run" else check.model_copy(update=where) for check in done

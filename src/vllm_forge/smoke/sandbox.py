@@ -11,9 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from vllm_forge import process
-from vllm_forge.context import Context, Failure, blame_host, explain
+from vllm_forge.context import Context, blame_host, explain
 from vllm_forge.envs import uv
-from vllm_forge.errors import CheckError
 from vllm_forge.smoke import levels
 from vllm_forge.smoke.bench import Bench, script
 from vllm_forge.smoke.scripts.forge_report import MARK
@@ -56,7 +55,7 @@ class Sandbox:
                 reported.append(Check(**fields | {"name": checks[fields["name"]]}))
 
         child = process.run(
-            [*self.bench.emulator, *script(self.venv.python, name, **arguments)],
+            script(self.venv.python, name, **arguments),
             self.ctx.log,
             env=self.env | dict(env or {}),
             cwd=self.home,
@@ -78,12 +77,7 @@ class Sandbox:
 def install(ctx: Context, bench: Bench, wheel: Wheel) -> Iterator[Sandbox]:
     # vLLM makes Unix sockets in TMPDIR, and their paths must stay under 108 bytes.
     with ctx.store.scratch() as home, tempfile.TemporaryDirectory(dir="/tmp") as sockets:
-        venv = uv.create(ctx, bench.python, home / "venv")
-        failure = Failure(CheckError, f"{wheel.path.name} does not install.", "Check its tags.")
-        uv.install_wheel(ctx, venv, wheel.path, failure)
-        # The 6 GB of dependencies are shared between tests, and nothing is installed among them.
-        link = f"import site; site.addsitedir({str(bench.dependencies.site_packages)!a})\n"
-        (venv.site_packages / "dependencies.pth").write_text(link, encoding="ascii")
+        venv = bench.venv(ctx, home, wheel.path)
         env = process.environment(path=[venv.bin, bench.dependencies.bin]) | {
             "HOME": str(home),
             "TMPDIR": str(home),

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import lzma
+import shutil
 import tarfile
+import zlib
 from pathlib import Path
 
 import requests
@@ -10,7 +13,7 @@ from pypi_simple import NoSuchProjectError, PyPISimple, UnsupportedContentTypeEr
 
 from vllm_forge import indexes
 from vllm_forge.context import Context
-from vllm_forge.errors import DownloadError, HostError
+from vllm_forge.errors import DownloadError, HostError, RequestError
 from vllm_forge.matrix.schema import Archive
 from vllm_forge.process import redact
 from vllm_forge.store import download
@@ -43,15 +46,22 @@ def fetch(ctx: Context, project: str, archive: Archive) -> Path:
 
 
 def unpack(archive: Path, tree: Path) -> None:
-    """Make the archive's one top folder into `tree`. Nothing is written outside its parent."""
+    """Unpack into `tree`, without a single top folder. Nothing is written outside its parent."""
     if not hasattr(tarfile, "data_filter"):
         raise HostError(
             "This Python cannot unpack archives safely.",
             "Run vllm-forge with Python 3.10.12, 3.11.4 or a later one.",
         )
     unpacked = tree.with_name("unpacked")
-    with tarfile.open(archive) as tar:
-        tar.extractall(unpacked, filter="data")
-    (top,) = unpacked.iterdir()
-    top.rename(tree)
-    unpacked.rmdir()
+    unpacked.mkdir()
+    try:
+        with tarfile.open(archive) as tar:
+            tar.extractall(unpacked, filter="data")
+    except (tarfile.TarError, EOFError, lzma.LZMAError, zlib.error) as error:
+        raise RequestError(
+            f"Cannot unpack {archive}: {error}.", "Download or make the archive again."
+        ) from error
+    # macOS's tar adds a hidden file beside each folder.
+    tops = [path for path in unpacked.iterdir() if not path.name.startswith(".")]
+    (tops[0] if len(tops) == 1 and tops[0].is_dir() else unpacked).rename(tree)
+    shutil.rmtree(unpacked, ignore_errors=True)

@@ -18,14 +18,11 @@ def value_sha256(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()
 
 
-def tree_hashes(folder: Path) -> dict[str, str]:
-    """Each file's hash by its relative name, without Python's byte code."""
-    return {
-        path.relative_to(folder).as_posix(): file_sha256(path)
-        for path in sorted(folder.rglob("*"))
-        if path.is_file() and path.parent.name != "__pycache__"
-    }
+def tree_files(folder: Path) -> list[str]:
+    """The relative names of a folder's files, without Python's byte code and git's own data."""
+    names = (path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
+    return sorted(n.as_posix() for n in names if {"__pycache__", ".git"}.isdisjoint(n.parts))
 
 
 def tree_sha256(folder: Path) -> str:
-    return value_sha256(tree_hashes(folder))
+    return value_sha256({name: file_sha256(folder / name) for name in tree_files(folder)})

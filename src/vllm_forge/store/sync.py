@@ -5,6 +5,8 @@ import json
 import shutil
 from pathlib import Path
 
+from vllm_forge.store.digest import tree_files
+
 
 def sync(source: Path, target: Path) -> None:
     """Copy what differs, and remove what an earlier sync brought that `source` no longer has.
@@ -13,11 +15,7 @@ def sync(source: Path, target: Path) -> None:
     """
     record = target.with_name(target.name + ".synced")
     before = set(json.loads(record.read_bytes())) if record.exists() else set()
-    now = {
-        path.relative_to(source).as_posix()
-        for path in source.rglob("*")
-        if path.is_file() and path.parent.name != "__pycache__"
-    }
+    now = set(tree_files(source))
     for name in before - now:
         (target / name).unlink(missing_ok=True)
     # Recorded before the copies, so that the run after an interruption knows all of them.

@@ -58,6 +58,11 @@ class _Audit:
             folder, base = posixpath.split(name)
             if any(fnmatchcase(base, pattern) for pattern in _ONLY_ONE_COPY):
                 yield f"{name} is a second copy of a library that torch loads"
+            if self.target and library.page_size < (page := self.target.page_size):
+                yield (
+                    f"{name} is aligned to {library.page_size >> 10} KiB, so it does not load "
+                    f"where pages are {page >> 10} KiB"
+                )
             for path in library.search_paths:
                 if not path.startswith(("$ORIGIN", "${ORIGIN}")):
                     yield f"{name} looks for libraries in {path!r}, a folder of its build machine"
@@ -106,10 +111,12 @@ class _Audit:
         recorded = {row[0] for row in csv.reader(rows) if row}
         if lost := sorted({*recorded, *self.expected_files, "vllm/_version.py"} - wheel.files):
             yield f"it lacks {some(lost)}"
-        for variant in self.target.variants if self.target and self.promised else ():
-            if variant in self.promised and not wheel.has_module(variant.module):
+        held = wheel.variants(self.target) if self.target and self.promised else []
+        for variant in self.promised:
+            if variant not in held:
                 yield f"{wheel.version} promises the {variant.name} kernels, which it lacks"
-            if variant not in self.promised and wheel.has_module(variant.module):
+        for variant in held:
+            if variant not in self.promised:
                 yield f"it holds the {variant.name} kernels, which {wheel.version} does not say"
 
 

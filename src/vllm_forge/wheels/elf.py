@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import struct
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
@@ -18,6 +19,8 @@ _ANY_VERSION = 1
 @dataclass(frozen=True)
 class Library:
     arch: str
+    page_size: int
+    """The largest that its segments are aligned for."""
     needed: tuple[str, ...]
     search_paths: tuple[str, ...]
     imports: dict[str, str]
@@ -49,6 +52,13 @@ def inspect(file: BinaryIO) -> Library:
     paths = [getattr(tag, "rpath", None) or getattr(tag, "runpath", "") for tag in tags]
     return Library(
         arch=_ARCHES.get(elf["e_machine"], str(elf["e_machine"])),
+        page_size=math.gcd(
+            *(
+                value
+                for segment in elf.iter_segments("PT_LOAD")
+                for value in (segment["p_align"], segment["p_vaddr"] - segment["p_offset"])
+            )
+        ),
         needed=tuple(tag.needed for tag in tags if tag["d_tag"] == "DT_NEEDED"),
         search_paths=tuple(entry for path in paths if path for entry in path.split(":")),
         imports={name: version for _, name, version in _imports(elf)},

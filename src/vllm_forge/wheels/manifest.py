@@ -8,6 +8,7 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, ConfigDict, StringConstraints, ValidationError
 
 from vllm_forge.errors import RequestError, first_problem
+from vllm_forge.matrix.schema import Dtypes, OneDnn
 from vllm_forge.wheels.checks import Check
 
 FILE_NAME = "manifest.json"
@@ -37,6 +38,7 @@ class Requires(_Part):
 class VariantBuilt(_Part):
     name: str
     cpu_flags: tuple[str, ...]
+    dtypes: Dtypes
     compiled_with: tuple[str, ...]
     """Instruction-set flags and capability macros. Upstream drops some if the compiler is old."""
 
@@ -52,6 +54,14 @@ class PatchApplied(_Part):
     sha256: str
 
 
+class DepBuilt(_Part):
+    name: str
+    commit: str | None
+    """The pin, unless the user supplied the source."""
+    sha256: str | None
+    """Of the source that the user supplied."""
+
+
 class Manifest(_Part):
     schema_version: Literal[1] = 1
     forge_version: str
@@ -63,6 +73,9 @@ class Manifest(_Part):
     wheels: tuple[File, ...]
     lock: File
     variants: tuple[VariantBuilt, ...]
+    onednn: OneDnn
+    deps: tuple[DepBuilt, ...]
+    left_out: dict[str, str]
     requires: Requires
     unresolved: tuple[str, ...] = ()
     inputs: dict[str, File]

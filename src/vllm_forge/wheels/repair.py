@@ -32,8 +32,8 @@ def repair(ctx: Context, wheel: Path, platform_tag: str, libraries: Path, out: P
         )
     ctx.run(
         [
-            *(sys.executable, "-m", "auditwheel", "repair", wheel, "--wheel-dir", out),
-            *("--plat", platform_tag, "--only-plat", "--ldpaths", libraries),
+            *(sys.executable, "-m", "vllm_forge.wheels.repair_child", platform_tag, wheel),
+            *("--wheel-dir", out, "--only-plat", "--ldpaths", libraries),
             *(f"--exclude={name}" for name in policy.FROM_TORCH),
         ],
         Failure(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import shutil
 import tempfile
 import zipfile
@@ -18,8 +19,11 @@ from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 from packaging.version import Version
 
 from vllm_forge.errors import CheckError, RequestError
+from vllm_forge.matrix.schema import Target, Variant
 from vllm_forge.wheels import elf
 
+VARIANTS_FILE = "vllm/_cpu_variant.json"
+"""In our wheels: every variant of the architecture, and whether it is `built`."""
 MAX_UNPACKED_BYTES = 16 << 30
 DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError)
 """What reading a damaged archive raises."""
@@ -55,8 +59,22 @@ class Wheel:
                                 raise ValueError(f"{name} is not a library: {error}") from error
         return found
 
-    def has_module(self, module: str) -> bool:
-        return any(f.startswith(f"vllm/{module}.") and f.endswith(".so") for f in self.files)
+    def variants(self, target: Target) -> list[Variant]:
+        """Those whose kernels it holds."""
+        modules = {name.partition(".")[0] for name in self.files if name.endswith(".so")}
+        found = [variant for variant in target.variants if f"vllm/{variant.module}" in modules]
+        if not target.one_variant_a_wheel:
+            return found
+        if VARIANTS_FILE not in self.files:
+            return found[-1:]  # built for its build host, so it may need anything
+        try:
+            with zipfile.ZipFile(self.path) as archive:
+                built = {
+                    row["name"] for row in json.loads(archive.read(VARIANTS_FILE)) if row["built"]
+                }
+        except (*DAMAGE, LookupError, TypeError, ValueError):
+            return []  # which is all that vLLM could load, too
+        return [variant for variant in found if variant.name in built]
 
 
 def open_wheel(path: Path) -> Wheel:

@@ -1,9 +1,16 @@
-# Stands where upstream expects oneDNN's source, and offers the toolchain's prebuilt library.
+# Stands where upstream expects oneDNN's source, and offers what FORGE_ONEDNN names instead.
 project(oneDNN LANGUAGES NONE)
 
-add_library(dnnl SHARED IMPORTED GLOBAL)
-set_target_properties(dnnl PROPERTIES IMPORTED_LOCATION "${FORGE_TOOLCHAIN}/lib/libdnnl.so")
+add_library(dnnl INTERFACE IMPORTED GLOBAL)
 
-# torch ships the headers of another oneDNN release. Upstream searches this folder before torch's.
-file(MAKE_DIRECTORY "${oneDNN_BINARY_DIR}/include")
-file(CREATE_LINK "${FORGE_TOOLCHAIN}/include/oneapi" "${oneDNN_BINARY_DIR}/include/oneapi" SYMBOLIC)
+if(FORGE_ONEDNN STREQUAL "prebuilt")
+  target_link_libraries(dnnl INTERFACE "${FORGE_LIBRARIES}/lib/libdnnl.so")
+  # torch ships the headers of another oneDNN release. Upstream searches this folder before torch's.
+  file(MAKE_DIRECTORY "${oneDNN_BINARY_DIR}/include")
+  file(CREATE_LINK "${FORGE_LIBRARIES}/include/oneapi" "${oneDNN_BINARY_DIR}/include/oneapi" SYMBOLIC)
+elseif(FORGE_ONEDNN STREQUAL "source")
+  target_link_libraries(dnnl INTERFACE
+    "${FORGE_ONEDNN_ROOT}/libonednn.a" "${FORGE_ACL_ROOT}/libacl.a" gomp pthread dl)
+  # torch loads other releases of both, whose symbols must never take the place of ours.
+  target_link_options(dnnl INTERFACE "LINKER:--exclude-libs,libonednn.a:libacl.a")
+endif()

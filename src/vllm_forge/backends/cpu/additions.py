@@ -5,19 +5,20 @@ from __future__ import annotations
 import json
 import re
 import shutil
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from vllm_forge.backends.cpu import recipe
 from vllm_forge.errors import BuildError
-from vllm_forge.matrix.schema import Target
+from vllm_forge.matrix.schema import Target, Variant
 
 _IMPORT_TORCH = re.compile(r"^import torch$", re.MULTILINE)
 
 
-def variants_json(target: Target) -> str:
+def variants_json(target: Target, built: Collection[Variant]) -> str:
     fields = {"name", "module", "cpu_flags", "features"}
-    return json.dumps([v.model_dump(include=fields) for v in target.variants], indent=2) + "\n"
+    rows = [v.model_dump(include=fields) | {"built": v in built} for v in target.variants]
+    return json.dumps(rows, indent=2) + "\n"
 
 
 def ask_the_variant(code: str, probes: Mapping[str, str], name: str) -> str:
@@ -39,7 +40,7 @@ def ask_the_variant(code: str, probes: Mapping[str, str], name: str) -> str:
     return changed
 
 
-def add_to(tree: Path, target: Target) -> None:
+def add_to(tree: Path) -> None:
     probes = recipe.load().probes
     package = tree / "vllm"
     for path in package.rglob("*.py"):
@@ -48,4 +49,3 @@ def add_to(tree: Path, target: Target) -> None:
             path.write_text(changed, encoding="utf-8", errors="surrogateescape")
     for path in (recipe.FOLDER / "python").glob("*.py"):
         shutil.copyfile(path, package / path.name)
-    (package / "_cpu_variant.json").write_text(variants_json(target), encoding="utf-8")

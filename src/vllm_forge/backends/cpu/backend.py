@@ -23,10 +23,10 @@ class CpuBackend:
     @property
     def inputs(self) -> object:
         added = tree_sha256(recipe.FOLDER / "python")
-        return [added, recipe.load().probes, additions.variants_json(self.target)]
+        return [added, recipe.load().probes]
 
     def add_to(self, tree: Path) -> None:
-        additions.add_to(tree, self.target)
+        additions.add_to(tree)
 
     def wheel_names(self, plan: Plan) -> list[str]:
         build = f"-{plan.build_number}" if plan.build_number else ""

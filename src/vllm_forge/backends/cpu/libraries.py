@@ -31,7 +31,7 @@ def portable(ctx: Context, toolchain: Toolchain) -> Path:
         run(toolchain.tool("g++"), *options, source, "-o", folder / _COMPAT)
         supplied = elf.exports(folder / _COMPAT)
         for pattern in _BUNDLED:
-            for original in (toolchain.prefix / "lib").glob(pattern):
+            for original in (toolchain.libraries / "lib").glob(pattern):
                 copy = Path(shutil.copyfile(original, folder / original.name))
                 run(toolchain.tool("strip"), copy)
                 with copy.open("rb") as file:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from dataclasses import dataclass
 from importlib.metadata import Distribution
 from pathlib import Path
 from typing import Any
@@ -50,38 +52,55 @@ def modules(plan: Plan) -> list[str]:
     return [*(variant.module for variant in plan.variants), *recipe.load().helper_modules]
 
 
-def _cmake_defines(
-    plan: Plan, folder: Path, toolchain: Toolchain, torch: Path, python: Path
-) -> dict[str, str]:
-    settings, cmake = recipe.load(), folder / RECIPE / "cmake"
+@dataclass(frozen=True)
+class Places:
+    """What the build takes from outside its folder."""
+
+    toolchain: Toolchain
+    torch: Path
+    python: Path
+    python_headers: Path | None
+    """None for those of `python` itself."""
+    deps: Mapping[str, Path]
+
+
+def _cmake_defines(plan: Plan, folder: Path, places: Places) -> dict[str, str]:
+    settings, cmake, toolchain = recipe.load(), folder / RECIPE / "cmake", places.toolchain
+    kernels = dict.fromkeys(variant.module for variant in plan.target.variants)
+    # x86's variants take their flags from upstream's own lists, whichever of them are built.
+    cpu = plan.variants[0] if plan.target.one_variant_a_wheel else plan.target.variants[0]
     defines = {
-        "CMAKE_CXX_COMPILER": toolchain.tool("g++"),
+        **toolchain.cmake_defines,
         "CMAKE_CXX_FLAGS_RELEASE": " ".join(settings.cxx_flags),
-        "CMAKE_CXX_SCAN_FOR_MODULES": "OFF",
         "CMAKE_EXPORT_COMPILE_COMMANDS": "ON",
-        "CMAKE_LIBRARY_PATH": toolchain.prefix / "lib",
         "CMAKE_PROJECT_vllm_extensions_INCLUDE": cmake / "hooks.cmake",
         "CMAKE_SKIP_RPATH": "ON",
         "FETCHCONTENT_FULLY_DISCONNECTED": "ON",
         "FETCHCONTENT_SOURCE_DIR_ONEDNN": cmake / "onednn",
         "Torch_DIR": cmake / "torch",
-        "VLLM_PYTHON_EXECUTABLE": python,
+        "VLLM_PYTHON_EXECUTABLE": places.python,
         "VLLM_TARGET_DEVICE": "cpu",
         "FORGE_RECIPE": folder / RECIPE,
         "FORGE_TOOLCHAIN": toolchain.prefix,
-        "FORGE_TORCH_ROOT": torch,
-        "FORGE_KERNELS": ";".join(variant.module for variant in plan.target.variants),
+        "FORGE_LIBRARIES": toolchain.libraries,
+        "FORGE_LACKS": ";".join(plan.target.lacks),
+        "FORGE_ONEDNN": plan.onednn,
+        **{f"FORGE_{name.upper()}_ROOT": root for name, root in places.deps.items()},
+        "FORGE_CPU_FLAGS": " ".join(cpu.cpu_flags),
+        "FORGE_PAGE_SIZE": plan.target.page_size,
+        "FORGE_TORCH_ROOT": places.torch,
+        "FORGE_KERNELS": ";".join(kernels),
         "FORGE_ADD_SOURCES": ";".join(plan.steering.add_sources),
         "FORGE_ADD_DEFINES": ";".join(plan.steering.add_defines),
         "FORGE_SLOW": ";".join(settings.slow_sources),
         "FORGE_BATCHES": ";".join(",".join(batch) for batch in plan.batches),
     }
+    if places.python_headers:
+        defines["Python_INCLUDE_DIR"] = places.python_headers
     return {name: str(value) for name, value in defines.items()}
 
 
-def pyproject(
-    plan: Plan, table: dict[str, Any], folder: Path, toolchain: Toolchain, torch: Path, python: Path
-) -> dict[str, Any]:
+def pyproject(plan: Plan, table: dict[str, Any], folder: Path, places: Places) -> dict[str, Any]:
     return {
         "build-system": {
             "requires": ["scikit-build-core"],
@@ -94,7 +113,7 @@ def pyproject(
                 "cmake": {
                     "source-dir": SOURCE,
                     "build-type": "Release",
-                    "define": _cmake_defines(plan, folder, toolchain, torch, python),
+                    "define": _cmake_defines(plan, folder, places),
                 },
                 "build": {"targets": modules(plan)},
                 "install": {"components": [*modules(plan), "tcmalloc"], "strip": True},

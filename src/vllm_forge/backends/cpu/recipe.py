@@ -16,6 +16,11 @@ class RequirementRules(Data):
     drop_local_version: tuple[str, ...]
 
 
+class Library(Data):
+    targets: tuple[str, ...]
+    defines: dict[str, str]
+
+
 class Recipe(DataFile):
     python_tag: str
     helper_modules: tuple[str, ...]
@@ -24,6 +29,7 @@ class Recipe(DataFile):
     slow_sources: tuple[str, ...]
     requirements: RequirementRules
     probes: dict[str, str]
+    deps: dict[str, Library]
 
 
 @cache

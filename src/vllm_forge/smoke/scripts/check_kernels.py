@@ -4,6 +4,7 @@ vLLM itself is not imported, so this works for any wheel and is quick enough to 
 """
 
 import math
+import platform
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -49,6 +50,10 @@ def activation(dtype: Any) -> None:
         out = blank(7, 512, dtype=dtype)
         getattr(torch.ops._C, name)(out, x)
         expect(name, out, function(gate) * up)
+    if dtype == torch.bfloat16 and hasattr(torch.ops._C, "activation_lut_bf16"):
+        out = blank(*x.shape, dtype=dtype)
+        torch.ops._C.activation_lut_bf16(out, x, "gelu")
+        expect("activation_lut_bf16", out, functional.gelu(x.double()))
 
 
 def norm(dtype: Any) -> None:
@@ -155,11 +160,23 @@ def _attention(dtype: Any, isa: str, head: int) -> None:
     expect(f"{isa} attention", out, torch.cat(wanted), ATTENTION_TOLERANCE)
 
 
-def attention(dtype: Any, amx: bool) -> None:
+def attention(dtype: Any, amx: bool, neon: bool) -> None:
     _attention(dtype, "vec", 64)
     _attention(dtype, "vec16", 80)
     if amx and dtype == torch.bfloat16:
         _attention(dtype, "amx", 64)
+    if neon:
+        _attention(dtype, "neon", 64)
+
+
+def torch_matrix(dtype: Any) -> None:
+    """What vLLM calls in a wheel without oneDNN."""
+    if hasattr(torch.ops._C, "create_onednn_mm_handler"):
+        raise Mismatch("it has oneDNN's kernels, although its version says otherwise")
+    for rows in (1, 33):
+        parts = [torch.randn(shape).to(dtype) for shape in ((rows, 96), (160, 96), (160,))]
+        wanted = functional.linear(*(part.double() for part in parts))
+        expect(f"linear of {rows} rows", functional.linear(*parts), wanted)
 
 
 def matrix(dtype: Any, amx: bool) -> str | None:
@@ -223,16 +240,22 @@ def load(library: str) -> None:
             raise Mismatch(f"two copies of {runtime} are loaded: {', '.join(copies)}")
 
 
-def in_each_dtype(kernel: Callable[[Any], str | None]) -> str | None:
+def cpu_flags() -> set[str]:
+    """Without underscores. QEMU imitates /proc/cpuinfo for Arm, but not for x86."""
+    if platform.machine() == "aarch64":
+        return set(Path("/proc/cpuinfo").read_text().split())
+    return {name.replace("_", "") for name, yes in torch.cpu.get_capabilities().items() if yes}
+
+
+def in_each_dtype(kernel: Callable[[Any], str | None], dtypes: list[str]) -> str | None:
     torch.manual_seed(0)
-    if left := [name for dtype in TOLERANCE if (name := kernel(dtype))]:
+    if left := [name for dtype in dtypes if (name := kernel(getattr(torch, dtype)))]:
         return f"oneDNN has no {' or '.join(left)} product on this CPU, so vLLM uses torch's there"
     return None
 
 
 def main() -> None:
-    given = arguments()
-    have = {name.replace("_", "") for name, yes in torch.cpu.get_capabilities().items() if yes}
+    given, have = arguments(), cpu_flags()
     if lacking := [flag for flag in given["cpu_flags"] if flag.replace("_", "") not in have]:
         report("load", "not_run", f"this CPU lacks {', '.join(lacking)}")
     elif check("load", lambda: load(given["library"])):
@@ -241,11 +264,11 @@ def main() -> None:
             "activation": activation,
             "norm": norm,
             "rotary": rotary,
-            "attention": partial(attention, amx=amx),
-            "matrix": partial(matrix, amx=amx),
+            "attention": partial(attention, amx=amx, neon="neon" in given["features"]),
+            "matrix": partial(matrix, amx=amx) if given["onednn"] else torch_matrix,
         }
         for name, kernel in kernels.items():
-            check(name, partial(in_each_dtype, kernel))
+            check(name, partial(in_each_dtype, kernel, given["dtypes"]))
 
 
 if __name__ == "__main__":

@@ -1,0 +1,29 @@
+# Included right after the project() call of Arm Compute Library and of oneDNN.
+
+add_compile_options(
+  "-ffile-prefix-map=${CMAKE_SOURCE_DIR}=${PROJECT_NAME}"
+  "-ffile-prefix-map=${CMAKE_BINARY_DIR}=build"
+  "-ffile-prefix-map=${FORGE_TOOLCHAIN}=toolchain")
+if(ACL_INCLUDE_DIR)
+  add_compile_options("-ffile-prefix-map=${ACL_INCLUDE_DIR}=acl")
+endif()
+
+# Both are hundreds of short files, and the standard headers are a good part of each.
+function(forge_precompile folder)
+  get_directory_property(targets DIRECTORY "${folder}" BUILDSYSTEM_TARGETS)
+  foreach(target IN LISTS targets)
+    get_target_property(type ${target} TYPE)
+    if(type MATCHES "^(OBJECT|STATIC)_LIBRARY$")
+      foreach(header algorithm array atomic cmath cstdint functional map memory mutex sstream string
+                     unordered_map vector)
+        target_precompile_headers(${target} PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:<${header}$<ANGLE-R>>")
+      endforeach()
+    endif()
+  endforeach()
+  get_directory_property(children DIRECTORY "${folder}" SUBDIRECTORIES)
+  foreach(child IN LISTS children)
+    forge_precompile("${child}")
+  endforeach()
+endfunction()
+
+cmake_language(DEFER CALL forge_precompile "${CMAKE_SOURCE_DIR}")

@@ -1,0 +1,75 @@
+"""Arm Compute Library and oneDNN, each built into one static library that every variant shares."""
+
+from __future__ import annotations
+
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+
+from vllm_forge import process
+from vllm_forge.backends.cpu import ninja, recipe
+from vllm_forge.context import Context, Failure
+from vllm_forge.envs.toolchain import Toolchain
+from vllm_forge.errors import BuildError
+from vllm_forge.sources.tree import Source
+from vllm_forge.store.digest import file_sha256
+from vllm_forge.store.sync import sync
+
+_HOOK = recipe.FOLDER / "cmake/library.cmake"
+_HEADERS = ("*.h", "*.hpp", "*.inl")
+
+
+def _defines(name: str, toolchain: Toolchain, earlier: Mapping[str, Path]) -> dict[str, str]:
+    defines = toolchain.cmake_defines | recipe.load().deps[name].defines
+    if acl := earlier.get("acl"):
+        defines["ACL_INCLUDE_DIR"] = str(acl)
+        defines["ACL_EXTRA_INCLUDE_DIR"] = str(acl / "include")
+        # oneDNN asks for the graph library too, and uses nothing in it.
+        defines["ACL_LIBRARY"] = defines["ACL_GRAPH_LIBRARY"] = str(acl / "libacl.a")
+    return defines | {
+        "BUILD_SHARED_LIBS": "OFF",
+        "CMAKE_BUILD_TYPE": "Release",
+        "CMAKE_DISABLE_FIND_PACKAGE_Git": "ON",  # it would name a repository around the cache
+        "CMAKE_POLICY_VERSION_MINIMUM": "3.5",
+        "CMAKE_POSITION_INDEPENDENT_CODE": "ON",
+        "FORGE_TOOLCHAIN": str(toolchain.prefix),
+    }
+
+
+def _copy_headers(tree: Path, out: Path) -> None:
+    for header in (path for pattern in _HEADERS for path in tree.rglob(pattern)):
+        copy = out / header.relative_to(tree)
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(header, copy)
+
+
+def build(
+    ctx: Context,
+    name: str,
+    source: Source,
+    toolchain: Toolchain,
+    env: Mapping[str, str],
+    earlier: Mapping[str, Path],
+) -> Path:
+    """A folder with lib<name>.a and the headers. `earlier` holds the libraries built before it."""
+    defines, targets = _defines(name, toolchain, earlier), recipe.load().deps[name].targets
+    inputs = [source.key, defines, targets, file_sha256(_HOOK)]
+    # Kept until the library is whole, so that an interrupted build resumes.
+    folder = ctx.store.place("builds", inputs)
+    advice = "Supply a release that builds with --dep, or use --onednn none."
+    failure = Failure(BuildError, f"{name} did not compile.", advice)
+
+    def make(out: Path) -> None:
+        sync(source.tree, folder / "source")  # both write into their source
+        options = [f"-D{key}={value}" for key, value in defines.items()]
+        options += [f"-DCMAKE_PROJECT_INCLUDE={_HOOK}", "-GNinja", "--no-warn-unused-cli"]
+        ctx.run(["cmake", "-Ssource", "-Bbuild", *options], failure, env=env, cwd=folder)
+        ninja.run(ctx, ["cmake", "--build", "build", "--target", *targets], failure, env, folder)
+        objects = sorted(path.relative_to(folder) for path in folder.glob("build/**/*.dir/**/*.o"))
+        archiver: process.Argv = [toolchain.tool("ar"), "qcsD", out / f"lib{name}.a"]
+        ctx.run([*archiver, *objects], failure, env=env, cwd=folder)
+        _copy_headers(folder / "source", out)
+        _copy_headers(folder / "build/include", out / "include")
+        shutil.rmtree(folder)
+
+    return ctx.store.entry("libraries", inputs, make)

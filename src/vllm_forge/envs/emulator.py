@@ -1,0 +1,83 @@
+"""Run a virtual environment as another CPU, under QEMU's user mode. It needs no binfmt or root."""
+
+from __future__ import annotations
+
+import re
+import shlex
+import shutil
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+from vllm_forge import process
+from vllm_forge.context import Context
+from vllm_forge.envs import conda
+from vllm_forge.envs.python import Python, for_arch
+from vllm_forge.envs.uv import Venv
+from vllm_forge.errors import HostError, invalid_choice
+from vllm_forge.matrix import catalog
+from vllm_forge.matrix.schema import CondaLock, Target
+
+
+@dataclass(frozen=True)
+class Emulator:
+    command: tuple[str, ...]
+    python: Path
+
+    def take_over(self, venv: Venv) -> None:
+        """From here on the venv's `python` is emulated, and so is each Python that it starts."""
+        config = venv.root / "pyvenv.cfg"
+        home = f"home = {self.python.parent}"
+        text = re.sub(r"(?m)^home = .*", lambda _: home, config.read_text(encoding="utf-8"))
+        config.write_text(text, encoding="utf-8")
+        # Given the script's path as its own name, Python finds the venv and sets sys.executable.
+        line = f'exec {shlex.join(self.command)} -0 "$0" {shlex.quote(str(self.python))} "$@"'
+        venv.python.unlink()
+        venv.python.write_text(f"#!/bin/sh\n{line}\n", encoding="utf-8")
+        venv.python.chmod(0o755)
+
+
+def is_available(ctx: Context, target: Target) -> bool:
+    """Whether this host can run the code of a target of another architecture."""
+    return ctx.host.arch in target.emulation.qemu
+
+
+def locks(ctx: Context, target: Target) -> tuple[CondaLock, CondaLock]:
+    """QEMU, and the C library of the emulated system."""
+    qemu, system = target.emulation.qemu[ctx.host.arch], target.emulation.systems[target.lock_glibc]
+    return catalog.conda_lock(qemu), catalog.conda_lock(system)
+
+
+def _hosts_qemu(arch: str) -> str:
+    qemu = shutil.which(f"qemu-{arch}", path=process.search_path())
+    if qemu is None:
+        raise HostError(f"--emulate needs qemu-{arch} on PATH.", "Install qemu-user.")
+    return qemu
+
+
+def check_cpu(ctx: Context, target: Target, cpu: str) -> None:
+    known = list(target.emulation.cpus)
+    if ctx.host.arch == target.arch:
+        argv = [_hosts_qemu(target.arch), "-cpu", "help"]
+        listing = subprocess.run(argv, capture_output=True, text=True, check=False).stdout
+        models = listing.partition("Recognized")[0].splitlines()  # CPU flags follow that word
+        rows = (
+            line.removeprefix("x86").split() for line in models if line.startswith(("x86", " "))
+        )
+        known = [words[0] for words in rows if words]
+    elif not is_available(ctx, target):
+        raise HostError(
+            f"An {ctx.host.arch} host cannot emulate {target.arch}.", "Leave out --emulate."
+        )
+    if cpu.partition(",")[0] not in known:
+        raise invalid_choice("CPU model", cpu, (n for n in known if not re.match(r"[^n].*-v\d", n)))
+
+
+def prepare(ctx: Context, target: Target, python: Python, cpu: str) -> Emulator:
+    if ctx.host.arch == target.arch:
+        return Emulator((_hosts_qemu(target.arch), "-cpu", cpu), python.executable)
+    qemu_lock, system_lock = locks(ctx, target)
+    qemu = conda.prefix(ctx, qemu_lock, "emulator") / f"bin/qemu-execve-{target.arch}"
+    system = conda.prefix(ctx, system_lock, "emulated system") / target.compiler / "sysroot"
+    guest = for_arch(ctx, python, target.arch) / f"bin/python{python.minor}"
+    return Emulator((str(qemu), "-cpu", cpu, "-L", str(system)), guest)

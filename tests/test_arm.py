@@ -1,0 +1,131 @@
+"""Cross builds of a tiny vLLM with the real cross compiler, run under the real emulator."""
+
+import shutil
+import subprocess
+import zipfile
+from pathlib import Path
+
+import pytest
+from support import tiny_vllm
+from support.wheels import library, make_wheel, repack
+
+from vllm_forge.backends.cpu import additions, recipe
+from vllm_forge.envs import emulator, python, uv
+from vllm_forge.errors import BuildError
+from vllm_forge.matrix import catalog, request
+from vllm_forge.wheels import elf
+from vllm_forge.wheels.audit import audit
+from vllm_forge.wheels.wheel import VARIANTS_FILE, open_wheel
+
+pytestmark = pytest.mark.toolchain
+
+ARM = catalog.targets()["cpu-aarch64"]
+KERNELS = "vllm/_C.abi3.so"
+
+
+@pytest.fixture
+def emulated(warm, tmp_path_factory):
+    """Run Python code as an Arm CPU."""
+    interpreter = python.provide(warm, python.choose(warm, ["3.12"]))
+
+    def run(cpu, code, *arguments, target=ARM):
+        venv = uv.create(warm, interpreter, tmp_path_factory.mktemp("it's a venv"))
+        emulator.prepare(warm, target, interpreter, cpu).take_over(venv)
+        return subprocess.run([venv.python, "-c", code, *arguments], capture_output=True, text=True)
+
+    return run
+
+
+def failures(path):
+    return {c.name: c.reason for c in audit(open_wheel(path), ARM) if c.status != "passed"}
+
+
+@pytest.mark.parametrize(
+    ("isa", "march"),
+    [("kunpeng-920", "-march=armv8.2-a"), ("graviton3", "-march=armv8.2-a+bf16+i8mm")],
+)
+def test_the_variant_decides_the_flags(build, isa, march):
+    folder, record = build(target=ARM.name, isa=isa, onednn="none")
+    assert record.variants[0].compiled_with == (march,)
+    assert record.wheels[0].file.endswith(".nodnnl-cp311-abi3-manylinux_2_28_aarch64.whl")
+    assert (record.onednn, record.deps) == ("none", ())
+    assert list(record.left_out) == ["libnuma", "tcmalloc", "onednn"]
+    assert {each.arch for each in open_wheel(next(folder.glob("*.whl"))).libraries.values()} == {
+        "aarch64"
+    }
+
+
+def test_a_wheel_that_holds_another_variant_than_its_version_says(build, tmp_path):
+    folder, _ = build(target=ARM.name, isa="armv82", onednn="none")
+    other = {VARIANTS_FILE: additions.variants_json(ARM, ARM.variants[-1:])}
+    found = failures(
+        repack(next(folder.glob("*.whl")), tmp_path, lambda files: files.update(other))
+    )
+    assert "holds the armv82-bf16-i8mm kernels" in found["audit.contents"]
+
+
+def test_a_library_for_small_pages_fails_the_audit(arm_toolchain, tmp_path):
+    compiled = library(arm_toolchain, tmp_path, "int f;", "-Wl,-z,max-page-size=4096")
+    files = {"vllm/__init__.py": "", "vllm/_version.py": "", KERNELS: compiled.read_bytes()}
+    wheel = make_wheel(tmp_path, "vllm", "0.35.0", files, tag="cp311-abi3-manylinux_2_28_aarch64")
+    assert failures(wheel) == {
+        "audit.elf": f"{KERNELS} is aligned to 4 KiB, so it does not load where pages are 64 KiB"
+    }
+
+
+def test_libraries_from_source_are_linked_in_hidden_and_built_once(build, emulated, tmp_path):
+    acl = tiny_vllm.write(tmp_path / "my acl", tiny_vllm.ACL)
+    onednn = shutil.make_archive("dnn", "gztar", tiny_vllm.write(Path("dnn"), tiny_vllm.ONEDNN))
+    options = {"target": ARM.name, "dep": [f"acl={acl}", f"onednn={onednn}"]}
+    folder, record = build(isa="armv82", **options)
+    assert (record.onednn, [dep.name for dep in record.deps]) == ("source", ["acl", "onednn"])
+    assert {"acl", "onednn"} <= record.timings.keys()
+    assert not (acl / "arm_compute_version.embed").exists()
+
+    with zipfile.ZipFile(folder / record.wheels[0].file) as archive:
+        kernels = Path(archive.extract(KERNELS, tmp_path))
+    assert elf.exports(kernels) == {"attention", "product"}
+    torch = sorted(build.ctx.store.root.glob("torch/*/torch/lib/*.so"))
+    code = (
+        "import contextlib, ctypes, sys\n"
+        "for path in sys.argv[2:]:\n"
+        "    with contextlib.suppress(OSError): ctypes.CDLL(path)  # x86's are among them\n"
+        "print(ctypes.CDLL(sys.argv[1]).product())"
+    )
+    assert emulated("neoverse-n1", code, kernels, *torch).stdout == "111\n"
+
+    build(isa="armv82-bf16", **options)
+    assert "arm_compute" not in build.ctx.log.path.read_text()
+
+
+def test_a_library_that_does_not_compile_is_named(build, tmp_path):
+    acl = tiny_vllm.write(tmp_path / "acl", tiny_vllm.ACL | {"sve/kernel.cpp": "nonsense"})
+    onednn = tiny_vllm.write(tmp_path / "onednn", tiny_vllm.ONEDNN)
+    with pytest.raises(BuildError, match=r"acl did not compile.\n.*kernel\.cpp:1:1: error"):
+        build(target=ARM.name, isa="armv82", dep=[f"acl={acl}", f"onednn={onednn}"])
+
+
+@pytest.mark.parametrize(
+    ("variant", "cpu", "said"),
+    [
+        (0, "neoverse-n1", "chose armv82 ['neon']"),
+        (0, "neoverse-n2", "chose armv82 ['neon']"),
+        (2, "neoverse-n2", "chose armv82-bf16-i8mm ['bf16', 'i8mm', 'neon']"),
+        (2, "neoverse-n1", "lacks bf16, i8mm, which the armv82-bf16-i8mm kernels"),
+        (1, "neoverse-n1", "--isa armv82."),
+        (0, "cortex-a72", "lacks asimddp, asimdhp, asimdrdm, atomics"),
+    ],
+)
+def test_the_loader_asks_the_cpu(emulated, tmp_path, variant, cpu, said):
+    held = additions.variants_json(ARM, [ARM.variants[variant]])
+    tiny_vllm.write(tmp_path, {"torch.py": "", "_C.abi3.so": "", "_cpu_variant.json": held})
+    shutil.copy(recipe.FOLDER / "python/_cpu_variant.py", tmp_path)
+    done = emulated(cpu, "import _cpu_variant as v; print('chose', v.NAME, sorted(v.FEATURES))")
+    assert said in done.stdout + done.stderr
+
+
+def test_a_child_python_is_emulated_too_on_the_locks_glibc(emulated):
+    inner = "import os; print(os.uname().machine, os.confstr('CS_GNU_LIBC_VERSION'))"
+    outer = "import subprocess, sys; subprocess.run([sys.executable, '-c', sys.argv[1]])"
+    done = emulated("neoverse-n1", outer, inner, target=request.for_glibc(ARM, "2.28"))
+    assert done.stdout == "aarch64 glibc 2.28\n"
