@@ -10,13 +10,13 @@ from support import tiny_vllm
 from support.loopback import Server
 
 from vllm_forge import pipeline, settings
+from vllm_forge.backends.cpu.backend import CpuJob
 from vllm_forge.cli.terminal import Plain
 from vllm_forge.context import Context
 from vllm_forge.envs import toolchain as toolchains
 from vllm_forge.matrix import catalog, request
 from vllm_forge.matrix.schema import Archive, Steering
 from vllm_forge.store.download import download
-from vllm_forge.work import settle
 
 ROOT = Path(__file__).resolve().parents[1]
 # Read before the tests hide the user's settings from the code under test.
@@ -104,7 +104,7 @@ def build(context, warm_cache, tiny):
         steering = Steering(patches=(), batches=(("csrc/cpu/activation.cpp",),), deps=deps)
         changes = {"source": source, "targets": {asked.target.name: steering}}
         asked = dataclasses.replace(asked, release=asked.release.model_copy(update=changes))
-        return pipeline.build(ctx, settle(ctx, asked))
+        return pipeline.build(ctx, CpuJob(ctx, asked))
 
     return run
 

@@ -8,11 +8,11 @@ from pathlib import Path
 
 import pytest
 
+from vllm_forge.backends.cpu.work import settle
 from vllm_forge.errors import DownloadError, RequestError
 from vllm_forge.matrix import request
 from vllm_forge.matrix.schema import GitPin
 from vllm_forge.sources import deps
-from vllm_forge.work import settle
 
 MARKER = "include/library.h"
 
@@ -51,7 +51,7 @@ def test_the_pinned_commit_is_fetched_as_it_was_committed(context, pin, tmp_path
     (tmp_path / "gitconfig").write_text(config)
     monkeypatch.setenv("GIT_CONFIG_GLOBAL", str(tmp_path / "gitconfig"))
     source = deps.fetch(context(), deps.settle("acl", mirrored, None))
-    assert (source.tree / MARKER).read_bytes() == b"pinned\n"
+    assert (source.path / MARKER).read_bytes() == b"pinned\n"
 
 
 def test_a_commit_that_the_repository_lacks(context, pin):
@@ -89,7 +89,7 @@ def test_an_archive_as_people_pack_it(context, pin, top, extra):
         archive.add("repository/include", f"{top}/include")
         archive.addfile(tarfile.TarInfo(extra or f"{top}/README"))
     source = deps.fetch(context(), deps.settle("acl", pin, Path("acl.tar.xz")))
-    assert (source.tree / MARKER).read_text() == "later\n"
+    assert (source.path / MARKER).read_text() == "later\n"
 
 
 @pytest.mark.parametrize(

@@ -11,10 +11,10 @@ import tomli_w
 
 from vllm_forge import pipeline, settings
 from vllm_forge.cli.terminal import Plain
+from vllm_forge.commands.build import settle
 from vllm_forge.context import Context
 from vllm_forge.envs import conda, python, runtime, uv
-from vllm_forge.matrix import catalog, request
-from vllm_forge.work import settle
+from vllm_forge.matrix import catalog
 
 
 def context(**flags: str) -> Context:
@@ -34,8 +34,7 @@ def relock(path: Path) -> str:
     name = next(target.name for target in catalog.targets().values() if target.arch == arch)
     path.unlink(missing_ok=True)  # or its pins would be preferred
     ctx = context(target=name, vllm=release, onednn=catalog.targets()[name].onednn[-1])
-    work = settle(ctx, request.from_settings(ctx.settings, ctx.host))
-    return pipeline.prepare(ctx, work).build.lock
+    return pipeline.prepare(ctx, settle(ctx)).lock
 
 
 if __name__ == "__main__":

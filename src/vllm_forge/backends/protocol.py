@@ -2,46 +2,58 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
-from vllm_forge.context import Context
-from vllm_forge.envs.python import Python
-from vllm_forge.envs.runtime import Torch
-from vllm_forge.envs.toolchain import Toolchain
-from vllm_forge.matrix.plan import Plan
-from vllm_forge.sources.tree import Additions, Source
-from vllm_forge.wheels.manifest import File, VariantBuilt
+from vllm_forge.sources.tree import Source
+from vllm_forge.wheels.checks import Check
+from vllm_forge.wheels.manifest import Manifest
+from vllm_forge.wheels.wheel import Wheel
 
-
-@dataclass(frozen=True)
-class Built:
-    wheel: Path
-    variants: tuple[VariantBuilt, ...]
+Sources = Mapping[str, Source]
 
 
 class Build(Protocol):
-    """One plan in its environment. Nothing is downloaded or installed from here on."""
+    """A job in its environment. Nothing is downloaded or installed from here on."""
 
     lock: str
-    toolchain: Toolchain
-    torch: Torch
-    inputs: Mapping[str, File]
-    tool_versions: Mapping[str, str]
-    expected_files: frozenset[str]
+    libraries: Sequence[str]
+    """Each is compiled in a stage of its own, before the wheels."""
+    environment_summary: str
+    compile_summary: str
 
-    def compile_dep(self, name: str, source: Source) -> None: ...
+    def environments(self) -> dict[str, Any]:
+        """What `env` prints."""
 
-    def compile(self) -> Built: ...
+    def compile_library(self, name: str) -> None: ...
 
-    def package(self, compiled: Built) -> Built: ...
+    def compile(self) -> list[Path]: ...
+
+    def package(self, compiled: Sequence[Path]) -> list[Path]: ...
+
+    def audit(self, wheels: Sequence[Wheel]) -> list[Check]: ...
+
+    def smoke(self, wheels: Sequence[Wheel]) -> list[Check]: ...
+
+    def manifest(self, wheels: Sequence[Wheel], checks: Sequence[Check]) -> Manifest: ...
 
 
-class Backend(Additions, Protocol):
-    def wheel_names(self, plan: Plan) -> list[str]: ...
+class Job(Protocol):
+    """One request, with everything settled that names or shapes its result."""
 
-    def jobs(self, ctx: Context) -> int: ...
+    folder: Path
+    required: Sequence[str]
+    patch_count: int
 
-    def environment(self, ctx: Context, plan: Plan, source: Source, python: Python) -> Build: ...
+    def preview(self) -> dict[str, Any]:
+        """What `plan` prints."""
+
+    def preflight(self) -> None:
+        """Stop now for what would otherwise stop the build late."""
+
+    def fetch(self) -> Sources: ...
+
+    def patch(self, fetched: Sources) -> Sources: ...
+
+    def environment(self, sources: Sources) -> Build: ...

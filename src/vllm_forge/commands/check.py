@@ -9,7 +9,8 @@ from typing import Any
 
 from packaging.specifiers import SpecifierSet
 
-from vllm_forge.backends.cpu import recipe, upstream
+from vllm_forge.backends import upstream
+from vllm_forge.backends.cpu import recipe
 from vllm_forge.context import Context
 from vllm_forge.envs import python, runtime
 from vllm_forge.errors import CheckError, ForgeError, RequestError, invalid_choice

@@ -31,6 +31,11 @@ class Defaults(DataFile):
     losses: dict[str, str]
 
 
+class RequirementRules(Data):
+    drop: tuple[str, ...] = ()
+    drop_local_version: tuple[str, ...] = ()
+
+
 class Variant(Data):
     name: str
     label: str
@@ -95,6 +100,9 @@ class GitPin(Data):
     git: str
     commit: Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{40}$")]
     marker: str
+
+    def __str__(self) -> str:
+        return f"{self.git}@{self.commit}"
 
 
 class Steering(Data):

@@ -33,6 +33,10 @@ class Dep:
         return self.sha256 or self.pin.commit
 
     @property
+    def commit(self) -> str | None:
+        return None if self.path else self.pin.commit
+
+    @property
     def other_ways(self) -> str:
         return f"Or pass --dep {self.name}=PATH, or --onednn none."
 

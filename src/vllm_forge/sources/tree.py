@@ -12,6 +12,7 @@ from vllm_forge.context import Context
 from vllm_forge.matrix.request import Request
 from vllm_forge.sources import archive, patches
 from vllm_forge.sources.patches import Patch
+from vllm_forge.store.sync import sync
 
 
 class Additions(Protocol):
@@ -26,8 +27,10 @@ class Additions(Protocol):
 
 @dataclass(frozen=True)
 class Source:
-    tree: Path
+    path: Path
+    """A file or a folder, which is only ever read."""
     key: str
+    """A hash that stands for its content."""
 
 
 def series(request: Request) -> list[Patch]:
@@ -39,14 +42,18 @@ def series(request: Request) -> list[Patch]:
 
 
 def prepare(
-    ctx: Context, file: Path, sha256: str, changes: Sequence[Patch], additions: Additions
+    ctx: Context, origin: Source, changes: Sequence[Patch], additions: Additions | None = None
 ) -> Source:
     def make(folder: Path) -> None:
-        archive.unpack(file, folder / "tree")
+        if origin.path.is_dir():
+            sync(origin.path, folder / "tree")
+        else:
+            archive.unpack(origin.path, folder / "tree")
         for patch in changes:
             patches.apply(patch, folder / "tree")
-        additions.add_to(folder / "tree")
+        if additions:
+            additions.add_to(folder / "tree")
 
-    inputs = [sha256, [patch.sha256 for patch in changes], additions.inputs]
+    inputs = [origin.key, [patch.sha256 for patch in changes], additions and additions.inputs]
     folder = ctx.store.entry("sources", inputs, make)
     return Source(folder / "tree", folder.name)

@@ -48,7 +48,7 @@ class _Audit:
                 if re.search(r"\.cpython-\d+[^/]*\.so$", name):
                     yield f"it is tagged abi3, but {name} is for one Python only"
         if wheel.libraries:
-            for platform in sorted({tag.platform for tag in wheel.tags}):
+            for platform in wheel.platforms:
                 yield from policy.violations(wheel, platform)
 
     def elf(self) -> Iterator[str]:

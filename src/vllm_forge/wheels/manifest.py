@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, StringConstraints, ValidationError
 
 from vllm_forge.errors import RequestError, first_problem
 from vllm_forge.matrix.schema import Dtypes, OneDnn
+from vllm_forge.store.digest import file_sha256
 from vllm_forge.wheels.checks import Check
 
 FILE_NAME = "manifest.json"
@@ -21,6 +22,10 @@ class _Part(BaseModel):
 class File(_Part):
     file: Annotated[str, StringConstraints(pattern=r"^[^/\x00]+$")]
     sha256: str
+
+    @classmethod
+    def of(cls, path: Path) -> File:
+        return cls(file=path.name, sha256=file_sha256(path))
 
 
 class Requires(_Part):

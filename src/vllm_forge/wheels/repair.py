@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Sequence
 from importlib.metadata import distribution
 from pathlib import Path
 
@@ -23,21 +24,39 @@ def patchelf() -> Path:
     return Path(str(package.locate_file(file))).resolve()
 
 
-def repair(ctx: Context, wheel: Path, platform_tag: str, libraries: Path, out: Path) -> None:
-    """Only `libraries` is searched, so that nothing of the build host's gets in."""
-    if symbols := policy.too_new(open_wheel(wheel), platform_tag):
-        raise CheckError(
-            f"The wheel cannot be {platform_tag}: it needs {policy.some(symbols)}.",
-            "Change the patch that uses them, or define them in recipes/cpu/src/cxx_compat.cpp.",
+def repair(
+    ctx: Context,
+    wheel: Path,
+    platform_tag: str,
+    libraries: Path | None,
+    provided: Sequence[str] = policy.FROM_TORCH,
+) -> Path:
+    """Only `libraries` is searched, so that nothing of the build host's gets in.
+
+    A `platform_tag` of "auto" takes the oldest that is true. What `provided` names stays out.
+    """
+
+    def make(out: Path) -> None:
+        if platform_tag != "auto" and (symbols := policy.too_new(open_wheel(wheel), platform_tag)):
+            raise CheckError(
+                f"The wheel cannot be {platform_tag}: it needs {policy.some(symbols)}.",
+                "Change the patch that uses them, or define them in "
+                "recipes/cpu/src/cxx_compat.cpp.",
+            )
+        env = process.toolkit_environment(path=[patchelf().parent]) | {"SOURCE_DATE_EPOCH": EPOCH}
+        ctx.run(
+            [
+                *(sys.executable, "-m", "vllm_forge.wheels.repair_child", platform_tag, wheel),
+                *("--wheel-dir", out, "--only-plat", "--ldpaths", libraries or ""),
+                *(f"--exclude={name}" for name in provided),
+            ],
+            Failure(
+                BuildError,
+                "auditwheel could not repair the wheel.",
+                "Check what your patches link.",
+            ),
+            env=env,
         )
-    ctx.run(
-        [
-            *(sys.executable, "-m", "vllm_forge.wheels.repair_child", platform_tag, wheel),
-            *("--wheel-dir", out, "--only-plat", "--ldpaths", libraries),
-            *(f"--exclude={name}" for name in policy.FROM_TORCH),
-        ],
-        Failure(
-            BuildError, "auditwheel could not repair the wheel.", "Check what your patches link."
-        ),
-        env=process.toolkit_environment(path=[patchelf().parent]) | {"SOURCE_DATE_EPOCH": EPOCH},
-    )
+
+    inputs = [wheel, platform_tag, libraries, provided]
+    return next(ctx.store.entry("packaged", inputs, make).glob("*.whl"))

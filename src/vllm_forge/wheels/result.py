@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 import re
 import shutil
@@ -21,6 +22,10 @@ from vllm_forge.wheels.manifest import Manifest
 LOCK_NAME = "requirements.lock"
 JUNIT_NAME = "junit.xml"
 _NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
+
+
+def describe_lock(lock: str) -> manifest.File:
+    return manifest.File(file=LOCK_NAME, sha256=hashlib.sha256(lock.encode()).hexdigest())
 
 
 def junit(name: str, results: Sequence[Check]) -> str:
@@ -69,7 +74,9 @@ def check_destination(folder: Path) -> None:
         )
 
 
-def publish(store: Store, folder: Path, record: Manifest, wheel: Path, lock: str) -> Manifest:
+def publish(
+    store: Store, folder: Path, record: Manifest, wheels: Sequence[Path], lock: str
+) -> Manifest:
     """Put the result in place, whole or not at all. Files that we did not write there stay."""
     check_destination(folder)
     folder.parent.mkdir(parents=True, exist_ok=True)
@@ -88,7 +95,8 @@ def publish(store: Store, folder: Path, record: Manifest, wheel: Path, lock: str
                     merged = checks.merge(earlier.checks, record.checks)
                     record = record.model_copy(update={"checks": tuple(merged)})
         new.mkdir(exist_ok=True)
-        shutil.copyfile(wheel, new / wheel.name)
+        for wheel in wheels:
+            shutil.copyfile(wheel, new / wheel.name)
         (new / LOCK_NAME).write_text(lock, encoding="utf-8")
         _write_reports(new, record)
         try:

@@ -43,6 +43,14 @@ class Wheel:
     def requirements(self) -> list[str]:
         return self.metadata.get_all("Requires-Dist", [])
 
+    @property
+    def platforms(self) -> list[str]:
+        return sorted({tag.platform for tag in self.tags})
+
+    @property
+    def summary(self) -> str:
+        return f"{'.'.join(self.platforms)}, {self.path.stat().st_size / 1e6:.1f} MB"
+
     @cached_property
     def libraries(self) -> dict[str, elf.Library]:
         found = {}

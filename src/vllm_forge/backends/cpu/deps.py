@@ -60,7 +60,7 @@ def build(
     failure = Failure(BuildError, f"{name} did not compile.", advice)
 
     def make(out: Path) -> None:
-        sync(source.tree, folder / "source")  # both write into their source
+        sync(source.path, folder / "source")  # both write into their source
         options = [f"-D{key}={value}" for key, value in defines.items()]
         options += [f"-DCMAKE_PROJECT_INCLUDE={_HOOK}", "-GNinja", "--no-warn-unused-cli"]
         ctx.run(["cmake", "-Ssource", "-Bbuild", *options], failure, env=env, cwd=folder)

@@ -4,48 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from importlib.metadata import Distribution
 from pathlib import Path
 from typing import Any
 
-from vllm_forge.backends.cpu import recipe, upstream
+from vllm_forge.backends.cpu import recipe
 from vllm_forge.envs.toolchain import Toolchain
+from vllm_forge.envs.uv import Venv
 from vllm_forge.matrix.plan import Plan
 
 # The folders of a build folder.
 SOURCE, RECIPE, BUILD = "source", "recipe", "build"
-
-
-def project_table(distribution: Distribution, version: str) -> dict[str, Any]:
-    """Upstream's metadata as a [project] table, with our version and requirement rules."""
-    metadata = distribution.metadata
-    groups = upstream.requirements(distribution.requires or (), recipe.load().requirements)
-    entry_points: dict[str, dict[str, str]] = {}
-    for entry in distribution.entry_points:
-        entry_points.setdefault(entry.group, {})[entry.name] = entry.value
-    fields = metadata.json
-    table = {
-        "name": fields["name"],
-        "version": version,
-        "description": fields.get("summary"),
-        "readme": {
-            "text": fields.get("description", ""),
-            "content-type": fields.get("description_content_type", "text/plain"),
-        },
-        "requires-python": fields.get("requires_python"),
-        "license": fields.get("license_expression"),
-        "license-files": metadata.get_all("License-File"),
-        "authors": [{"name": name} for name in metadata.get_all("Author", [])],
-        "classifiers": metadata.get_all("Classifier"),
-        "urls": dict(line.split(", ", 1) for line in metadata.get_all("Project-URL", [])),
-        "dependencies": groups[""],
-        "optional-dependencies": {
-            extra: groups.get(extra, []) for extra in metadata.get_all("Provides-Extra", [])
-        },
-        "scripts": entry_points.pop("console_scripts", None),
-        "entry-points": entry_points,
-    }
-    return {key: value for key, value in table.items() if value}
 
 
 def modules(plan: Plan) -> list[str]:
@@ -58,9 +26,9 @@ class Places:
 
     toolchain: Toolchain
     torch: Path
-    python: Path
+    tools: Venv
     python_headers: Path | None
-    """None for those of `python` itself."""
+    """None for those of the tools' own Python."""
     deps: Mapping[str, Path]
 
 
@@ -78,7 +46,7 @@ def _cmake_defines(plan: Plan, folder: Path, places: Places) -> dict[str, str]:
         "FETCHCONTENT_FULLY_DISCONNECTED": "ON",
         "FETCHCONTENT_SOURCE_DIR_ONEDNN": cmake / "onednn",
         "Torch_DIR": cmake / "torch",
-        "VLLM_PYTHON_EXECUTABLE": places.python,
+        "VLLM_PYTHON_EXECUTABLE": places.tools.python,
         "VLLM_TARGET_DEVICE": "cpu",
         "FORGE_RECIPE": folder / RECIPE,
         "FORGE_TOOLCHAIN": toolchain.prefix,

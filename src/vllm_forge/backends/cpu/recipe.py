@@ -6,14 +6,9 @@ from functools import cache
 
 from vllm_forge import data
 from vllm_forge.matrix import catalog
-from vllm_forge.matrix.schema import Data, DataFile
+from vllm_forge.matrix.schema import Data, DataFile, RequirementRules
 
 FOLDER = data.RECIPES / "cpu"
-
-
-class RequirementRules(Data):
-    drop: tuple[str, ...]
-    drop_local_version: tuple[str, ...]
 
 
 class Library(Data):

@@ -8,18 +8,18 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from importlib.metadata import Distribution
 from pathlib import Path
+from typing import Any
 
 from packaging.markers import Marker
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
-from vllm_forge import process
-from vllm_forge.backends.cpu import recipe
-from vllm_forge.backends.cpu.recipe import RequirementRules
+from vllm_forge import data, process
 from vllm_forge.context import Context, Failure
 from vllm_forge.envs.uv import Venv
 from vllm_forge.errors import BuildError
+from vllm_forge.matrix.schema import RequirementRules
 from vllm_forge.sources.tree import Source
 from vllm_forge.store.digest import tree_sha256
 
@@ -33,22 +33,22 @@ class Upstream:
     files: frozenset[str]
 
 
-def describe(ctx: Context, source: Source, release: str, tools: Venv) -> Upstream:
-    stub = recipe.FOLDER / "torch_stub"
+def describe(ctx: Context, source: Source, release: str, device: str, tools: Venv) -> Upstream:
+    stub = data.RECIPES / "cpu/torch_stub"
 
     def make(folder: Path) -> None:
         env = process.environment(path=[tools.bin]) | {
             "PYTHONPATH": str(stub),
             "PYTHONDONTWRITEBYTECODE": "1",
             "SETUPTOOLS_SCM_PRETEND_VERSION": release,
-            "VLLM_TARGET_DEVICE": "cpu",
+            "VLLM_TARGET_DEVICE": device,
         }
         failure = Failure(
             BuildError, "vLLM's setup.py could not describe the package.", "Check your patches."
         )
         with ctx.store.scratch() as scratch:
             # setup.py writes into its tree, and the stored one must not change.
-            tree, shipped = shutil.copytree(source.tree, scratch / "tree"), scratch / "shipped"
+            tree, shipped = shutil.copytree(source.path, scratch / "tree"), scratch / "shipped"
             # The archive's own list of files is the CUDA build's, from a git checkout.
             shutil.rmtree(tree / "vllm.egg-info", ignore_errors=True)
             for command in (["dist_info", "-o", folder], ["build_py", "--build-lib", shipped]):
@@ -56,7 +56,8 @@ def describe(ctx: Context, source: Source, release: str, tools: Venv) -> Upstrea
             names = sorted(str(p.relative_to(shipped)) for p in shipped.rglob("*") if p.is_file())
         (folder / "files.txt").write_text("\n".join(names), encoding="utf-8")
 
-    folder = ctx.store.entry("metadata", [source.key, release, tools, tree_sha256(stub)], make)
+    inputs = [source.key, release, device, tools, tree_sha256(stub)]
+    folder = ctx.store.entry("metadata", inputs, make)
     files = frozenset((folder / "files.txt").read_text(encoding="utf-8").splitlines())
     return Upstream(Distribution.at(next(folder.glob("*.dist-info"))), files)
 
@@ -77,3 +78,43 @@ def requirements(texts: Iterable[str], rules: RequirementRules) -> dict[str, lis
             extra = found["extra"]
         groups.setdefault(extra, []).append(str(requirement))
     return groups
+
+
+def project_table(
+    distribution: Distribution, version: str, rules: RequirementRules
+) -> dict[str, Any]:
+    """Upstream's metadata as a [project] table, with our version and requirement rules."""
+    metadata = distribution.metadata
+    groups = requirements(distribution.requires or (), rules)
+    entry_points: dict[str, dict[str, str]] = {}
+    for entry in distribution.entry_points:
+        entry_points.setdefault(entry.group, {})[entry.name] = entry.value
+    fields = metadata.json
+    table = {
+        "name": fields["name"],
+        "version": version,
+        "description": fields.get("summary"),
+        "readme": {
+            "text": fields.get("description", ""),
+            "content-type": fields.get("description_content_type", "text/plain"),
+        },
+        "requires-python": fields.get("requires_python"),
+        "license": fields.get("license_expression"),
+        "license-files": metadata.get_all("License-File"),
+        "authors": [{"name": name} for name in metadata.get_all("Author", [])],
+        "classifiers": metadata.get_all("Classifier"),
+        "urls": dict(line.split(", ", 1) for line in metadata.get_all("Project-URL", [])),
+        "dependencies": groups[""],
+        "optional-dependencies": {
+            extra: groups.get(extra, []) for extra in metadata.get_all("Provides-Extra", [])
+        },
+        "scripts": entry_points.pop("console_scripts", None),
+        "entry-points": entry_points,
+    }
+    return {key: value for key, value in table.items() if value}
+
+
+def copy_licences(table: dict[str, Any], source: Source, project: Path) -> None:
+    for name in table.get("license-files", ()):
+        (project / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(source.path / name, project / name)

@@ -1,0 +1,84 @@
+"""Compile vLLM's CPU kernels into a wheel, in the one build folder that they share."""
+
+from __future__ import annotations
+
+import json
+import shlex
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from vllm_forge.backends import common, upstream
+from vllm_forge.backends.cpu import additions, ninja, project, recipe
+from vllm_forge.context import Context, Failure
+from vllm_forge.errors import BuildError
+from vllm_forge.matrix.plan import Plan
+from vllm_forge.sources.tree import Source
+from vllm_forge.store.digest import tree_sha256
+from vllm_forge.store.sync import sync
+from vllm_forge.wheels.manifest import VariantBuilt
+from vllm_forge.wheels.wheel import VARIANTS_FILE
+
+_COMMANDS = "compile_commands.json"
+
+
+def wheel(
+    ctx: Context,
+    plan: Plan,
+    source: Source,
+    table: dict[str, Any],
+    places: project.Places,
+    env: Mapping[str, str],
+) -> Path:
+    # Builds of other patches or labels share this folder, and so its object files.
+    place = [plan.release.version, places.toolchain.prefix, places.tools, places.torch]
+    if plan.target.one_variant_a_wheel:
+        place.append(plan.variants[0].name)
+    folder = ctx.store.place("builds", place)
+    settings = project.pyproject(plan, table, folder, places)
+    held = additions.variants_json(plan.target, plan.variants)
+    variables = {
+        **env,
+        "PYTHONPATH": str(folder / project.RECIPE / "torch_stub"),
+        "_PYTHON_HOST_PLATFORM": f"linux-{plan.target.arch}",
+    }
+    advice = f"Delete {folder} and run again. If that fails too, report it with the log."
+    if plan.edited:
+        advice = "Correct your patch and run again; finished files are kept."
+    failure = Failure(BuildError, "vLLM did not compile.", advice)
+
+    def make(out: Path) -> None:
+        with ctx.store.locked(folder):
+            sync(source.path, folder / project.SOURCE)
+            sync(recipe.FOLDER, folder / project.RECIPE)
+            (folder / project.SOURCE / VARIANTS_FILE).write_text(held, encoding="utf-8")
+            upstream.copy_licences(table, source, folder)
+            (folder / "pyproject.toml").write_text(tomli_w.dumps(settings), encoding="utf-8")
+            ninja.run(ctx, common.build_wheel(places.tools, out), failure, variables, folder)
+            shutil.copy(folder / project.BUILD / _COMMANDS, out)
+
+    inputs = [source.key, tree_sha256(recipe.FOLDER), settings, held]
+    return next(ctx.store.entry("compiled", inputs, make).glob("*.whl"))
+
+
+def variants(plan: Plan, compiled: Path) -> tuple[VariantBuilt, ...]:
+    """What went into a wheel that `wheel` returned."""
+    commands = json.loads(compiled.with_name(_COMMANDS).read_bytes())
+
+    def options(module: str) -> tuple[str, ...]:
+        command = next(item["command"] for item in commands if f"/{module}.dir/" in item["output"])
+        kinds = ("-m", "-DCPU_CAPABILITY", "-DARM_")
+        return tuple(word for word in shlex.split(command) if word.startswith(kinds))
+
+    return tuple(
+        VariantBuilt(
+            name=variant.name,
+            cpu_flags=variant.cpu_flags,
+            dtypes=variant.dtypes,
+            compiled_with=options(variant.module),
+        )
+        for variant in plan.variants
+    )

@@ -1,0 +1,61 @@
+"""All that is settled about a CPU build before its first download."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from vllm_forge.context import Context
+from vllm_forge.envs import python
+from vllm_forge.matrix import plan
+from vllm_forge.matrix.plan import Plan
+from vllm_forge.matrix.request import Request
+from vllm_forge.matrix.schema import OneDnn
+from vllm_forge.smoke import bench, levels
+from vllm_forge.sources import deps, tree
+from vllm_forge.sources.patches import Patch
+
+
+@dataclass(frozen=True)
+class Work:
+    plan: Plan
+    patches: list[Patch]
+    deps: list[deps.Dep]
+    """In the order of building."""
+    python: python.Choice
+    scope: levels.Scope
+
+
+def _onednn(ctx: Context, request: Request) -> tuple[OneDnn, list[deps.Dep]]:
+    """Where oneDNN comes from, and the libraries to build for it."""
+    if request.onednn in ("prebuilt", "none"):
+        return request.onednn, []
+    pins = request.release.targets[request.target.name].deps
+    wanted = [deps.settle(name, pin, request.deps.get(name)) for name, pin in pins.items()]
+    if request.onednn is None:
+        if why := next(filter(None, (deps.obstacle(ctx, dep) for dep in wanted)), None):
+            ctx.chose("onednn", "none", why)
+            return "none", []
+        ctx.chose("onednn", "source", "a long first build; --onednn none skips it")
+    return "source", wanted
+
+
+def settle(ctx: Context, request: Request) -> Work:
+    """Nothing is downloaded or written here."""
+    settings, target = ctx.settings, request.target
+    bench.check_options(ctx, target)
+    patches = tree.series(request)
+    choice = python.choose(ctx, request.release.pythons)
+    own = [patch for patch in patches if patch.origin == "user"]
+    edited = [path for patch in own for path in patch.paths]
+    onednn, wanted = _onednn(ctx, request)
+    changes = [patch.sha256 for patch in own] + [dep.sha256 for dep in wanted if dep.sha256]
+    planned = plan.make(request, choice.minor, onednn, changes, edited)
+    if settings.isa == "native":
+        ctx.chose("isa", planned.variants[0].name, "the best that this CPU runs")
+    return Work(
+        plan=planned,
+        patches=patches,
+        deps=wanted,
+        python=choice,
+        scope=levels.scope(ctx, target, planned.variants),
+    )
