@@ -1,7 +1,7 @@
 """Choose the packages of a lock in this folder anew: `uv run build_matrix/locks/relock.py FILE...`.
 
 A .toml lock is solved from its own `specs`, build-tools.txt from build-tools.in, and
-runtime-RELEASE-ARCH.txt from that release's own requirements.
+runtime-RELEASE-ARCH.txt and ascend-RELEASE-ARCH.txt from that release's own requirements.
 """
 
 import sys
@@ -26,14 +26,17 @@ def relock(path: Path) -> str:
         return tomli_w.dumps(conda.solve(context(), catalog.conda_lock(path.stem)).model_dump())
     if path.name == catalog.build_tools_lock().name:
         # For the oldest Python, which needs the most.
-        ctx, target = context(python="3.11"), catalog.targets()["cpu-x86"]
-        oldest = python.provide(ctx, python.choose(ctx, ["3.11"]))
+        ctx, target = context(python="3.10"), catalog.targets()["cpu-x86"]
+        oldest = python.provide(ctx, python.choose(ctx, ["3.10"]))
         wanted = path.with_suffix(".in").read_text(encoding="utf-8").split()
         return uv.resolve(ctx, wanted, oldest, runtime.platform(target))
-    _, release, arch = path.stem.split("-")
-    name = next(target.name for target in catalog.targets().values() if target.arch == arch)
+    kind, release, arch = path.stem.split("-")
     path.unlink(missing_ok=True)  # or its pins would be preferred
-    ctx = context(target=name, vllm=release, onednn=catalog.targets()[name].onednn[-1])
+    if kind == "ascend":
+        ctx = context(target="ascend-910b", vllm=release, arch=arch, kernels="prebuilt")
+    else:
+        target = next(target for target in catalog.targets().values() if target.arch == arch)
+        ctx = context(target=target.name, vllm=release, onednn=target.onednn[-1])
     return pipeline.prepare(ctx, settle(ctx)).lock
 
 

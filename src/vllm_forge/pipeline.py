@@ -29,9 +29,9 @@ def prepare(ctx: Context, job: Job) -> Build:
 
 def build(ctx: Context, job: Job) -> tuple[Path, Manifest]:
     ready = prepare(ctx, job)
-    for name in ready.libraries:
+    for name, compile_library in ready.libraries.items():
         with ctx.stage(name):
-            ready.compile_library(name)
+            compile_library()
     with ctx.stage("compile") as stage:
         compiled = ready.compile()
         stage.summary = ready.compile_summary

@@ -15,7 +15,7 @@ from vllm_forge.errors import RequestError
 
 FILE_NAME = "vllm-forge.toml"
 PREFIX = "VLLM_FORGE_"
-REPEATABLE = ("patch", "dep")
+REPEATABLE = ("patch", "plugin_patch", "dep")
 
 Level = Literal["audit", "kernels", "generate", "serve"]
 Provider = Literal["pyenv", "conda", "system"]
@@ -54,6 +54,9 @@ class Settings(BaseModel):
     isa: str | None = Field(
         None, description="A kernel variant, a CPU by name, or `native` for this one."
     )
+    arch: str | None = Field(
+        None, description="On Ascend, the hosts' CPU: aarch64 or x86_64. Default: this host's."
+    )
     glibc: str | None = Field(
         None, description="The glibc of the hosts that the lock is for, such as 2.28."
     )
@@ -61,7 +64,19 @@ class Settings(BaseModel):
         "auto", description="On Arm, where oneDNN comes from: auto, source or none."
     )
     dep: tuple[str, ...] = Field(
-        (), description="NAME=PATH: the source of acl or onednn, as a folder or tar. Repeatable."
+        (), description="NAME=PATH: a library's source, as a folder or an archive. Repeatable."
+    )
+    kernels: Literal["auto", "source", "prebuilt"] = Field(
+        "auto", description="On Ascend, how the plugin is had: auto, source or prebuilt."
+    )
+    plugin: str | None = Field(
+        None, description="On Ascend, another vllm-ascend: a version, a folder or an archive."
+    )
+    plugin_patch: tuple[UserPath, ...] = Field(
+        (), description="A patch, or a folder of them, to apply to the plugin. Repeatable."
+    )
+    cann: str | None = Field(
+        None, description="On Ascend, the CANN version to build for, or the folder of one."
     )
     python: str | None = Field(None, description="The Python to build, lock and test with.")
     env: Literal["auto", Provider] = Field(
@@ -94,6 +109,7 @@ class Settings(BaseModel):
     cache: UserPath = Field(default_factory=_default_cache)
     index_url: Url | None = None
     torch_index: Annotated[str, AfterValidator(_torch_index)] = "auto"
+    ascend_index: Url | None = None
     conda_channel: Url | None = None
 
 

@@ -19,6 +19,7 @@ from vllm_forge.matrix.schema import Archive, Target
 from vllm_forge.smoke.levels import Scope
 from vllm_forge.sources.deps import Dep, is_at_hand
 from vllm_forge.store.download import is_downloaded
+from vllm_forge.wheels.manifest import DepBuilt
 
 Downloads = Iterable[tuple[str, tuple[Archive, ...]]]
 
@@ -83,6 +84,13 @@ def describe_deps(ctx: Context, deps: Iterable[Dep]) -> list[dict[str, Any]]:
         {"name": dep.name, "source": str(dep.path or dep.pin), "cached": is_at_hand(ctx, dep)}
         for dep in deps
     ]
+
+
+def deps_built(deps: Iterable[Dep]) -> tuple[DepBuilt, ...]:
+    return tuple(
+        DepBuilt(name=dep.name, commit=dep.commit, sha256=None if dep.commit else dep.identity)
+        for dep in deps
+    )
 
 
 def python_downloads(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -18,15 +18,13 @@ class Build(Protocol):
     """A job in its environment. Nothing is downloaded or installed from here on."""
 
     lock: str
-    libraries: Sequence[str]
-    """Each is compiled in a stage of its own, before the wheels."""
+    libraries: Mapping[str, Callable[[], object]]
+    """What compiles each library that has a stage of its own before the wheels."""
     environment_summary: str
     compile_summary: str
 
     def environments(self) -> dict[str, Any]:
         """What `env` prints."""
-
-    def compile_library(self, name: str) -> None: ...
 
     def compile(self) -> list[Path]: ...
 

@@ -19,16 +19,29 @@ def _row(label: str, text: object) -> str:
     return f"{label:<12} {text}"
 
 
+def _cpu_target(target: Result) -> Iterator[str]:
+    yield f"{target['name']}: {target['description']} ({target['platform_tag']})"
+    yield f"  --vllm    {', '.join(target['releases'])}"
+    yield f"  --python  {', '.join(target['pythons'])}"
+    yield f"  --onednn  {', '.join(target['onednn'])}"
+    yield f"  --isa     {', '.join(target['isa'])}"
+    for variant in target["variants"]:
+        here = " (runs here)" if variant["runs_here"] else ""
+        yield f"            {variant['name']:<17} {variant['runs_on']}{here}"
+
+
+def _ascend_target(target: Result) -> Iterator[str]:
+    yield f"{target['name']}: {target['description']} ({target['soc_version']})"
+    yield f"  --arch    {', '.join(target['arches'])}"
+    yield f"  --kernels {', '.join(target['kernels'])}"
+    for stack in target["stacks"]:
+        pins = f"torch {stack['torch']}, CANN {stack['cann']}"
+        yield f"  --vllm    {stack['vllm']}: {pins}, Python {', '.join(stack['pythons'])}"
+
+
 def targets(result: Result) -> Iterator[str]:
     for target in result["targets"]:
-        yield f"{target['name']}: {target['description']} ({target['platform_tag']})"
-        yield f"  --vllm    {', '.join(target['releases'])}"
-        yield f"  --python  {', '.join(target['pythons'])}"
-        yield f"  --onednn  {', '.join(target['onednn'])}"
-        yield f"  --isa     {', '.join(target['isa'])}"
-        for variant in target["variants"]:
-            here = " (runs here)" if variant["runs_here"] else ""
-            yield f"            {variant['name']:<17} {variant['runs_on']}{here}"
+        yield from (_cpu_target if target["backend"] == "cpu" else _ascend_target)(target)
 
 
 def _left_out(result: Result) -> Iterator[str]:
@@ -40,15 +53,22 @@ def plan(result: Result) -> Iterator[str]:
     for wheel in result["wheels"]:
         yield _row("wheel", wheel)
     yield _row("result", _near(result["path"]))
-    yield _row("variants", ", ".join(result["variants"]))
-    yield _row("onednn", result["onednn"])
+    if plugin := result["plugin"]:
+        pins = f"torch-npu {plugin['torch_npu']}, CANN {plugin['cann']}"
+        yield _row("plugin", f"{plugin['kernels']}, for {plugin['soc_version']}, {pins}")
+        found = [f"{name} {version}" for name, version in result["host"]["versions"].items()]
+        found += [f"NPU {chip['name']}" for chip in result["host"]["npus"]]
+        yield _row("this host", ", ".join(found) or "no CANN and no NPU")
+    else:
+        yield _row("variants", ", ".join(result["variants"]))
+        yield _row("onednn", result["onednn"])
     for dep in result["deps"]:
         yield _row("library", f"{dep['name']} from {dep['source']}")
     yield from _left_out(result)
     python = result["python"]
     missing = " (to be installed)" if python["env"] == "pyenv" and not python["executable"] else ""
     yield _row("python", f"{python['version']} from {python['env']}{missing}")
-    yield _row("patches", ", ".join(result["patches"]))
+    yield _row("patches", ", ".join(result["patches"]) or "none")
     yield _row("jobs", result["jobs"])
     yield _row("checks", ", ".join(result["smoke"]))
     for part, items in groupby(result["downloads"], key=lambda item: item["part"]):
@@ -63,8 +83,15 @@ def plan(result: Result) -> Iterator[str]:
 
 def env(result: Result) -> Iterator[str]:
     yield _row("python", result["python"]["executable"])
-    yield _row("compiler", result["compiler"])
+    if result["compiler"]:
+        yield _row("compiler", result["compiler"])
     yield "Ready: `build` with the same options has nothing left to download."
+
+
+def containerfile(result: Result) -> Iterator[str]:
+    yield _row("context", _near(result["path"]))
+    yield _row("image", result["image"])
+    yield result["command"]
 
 
 def checks(result: Result) -> Iterator[str]:

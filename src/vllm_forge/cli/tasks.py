@@ -20,9 +20,14 @@ def plan(
     target: str | None = None,
     vllm: str | None = None,
     isa: str | None = None,
+    arch: str | None = None,
     glibc: str | None = None,
     onednn: str | None = None,
     dep: list[str] | None = None,
+    kernels: str | None = None,
+    plugin: str | None = None,
+    plugin_patch: list[str] | None = None,
+    cann: str | None = None,
     python: str | None = None,
     env: str | None = None,
     patch: list[str] | None = None,
@@ -47,9 +52,14 @@ def env(
     target: str | None = None,
     vllm: str | None = None,
     isa: str | None = None,
+    arch: str | None = None,
     glibc: str | None = None,
     onednn: str | None = None,
     dep: list[str] | None = None,
+    kernels: str | None = None,
+    plugin: str | None = None,
+    plugin_patch: list[str] | None = None,
+    cann: str | None = None,
     python: str | None = None,
     env: str | None = None,
     patch: list[str] | None = None,
@@ -69,9 +79,14 @@ def build(
     target: str | None = None,
     vllm: str | None = None,
     isa: str | None = None,
+    arch: str | None = None,
     glibc: str | None = None,
     onednn: str | None = None,
     dep: list[str] | None = None,
+    kernels: str | None = None,
+    plugin: str | None = None,
+    plugin_patch: list[str] | None = None,
+    cann: str | None = None,
     python: str | None = None,
     env: str | None = None,
     patch: list[str] | None = None,
@@ -90,8 +105,30 @@ def build(
     perform("build.build", render.build, locals())
 
 
+@task(auto_shortflags=False, iterable=REPEATABLE)
+def containerfile(
+    c: Context,
+    target: str | None = None,
+    vllm: str | None = None,
+    dep: list[str] | None = None,
+    plugin: str | None = None,
+    plugin_patch: list[str] | None = None,
+    python: str | None = None,
+    patch: list[str] | None = None,
+    local_version: str | None = None,
+    build_number: str | None = None,
+    out: str | None = None,
+    json: bool = False,
+    debug: bool = False,
+) -> None:
+    """Write a Containerfile that compiles an Ascend stack in upstream's CANN image."""
+    perform("containerfile.containerfile", render.containerfile, locals())
+
+
 @task(auto_shortflags=False)
-def audit(c: Context, path: str, json: bool = False, debug: bool = False) -> None:
+def audit(
+    c: Context, path: str, target: str | None = None, json: bool = False, debug: bool = False
+) -> None:
     """Check a result folder or any vLLM wheel without running it."""
     perform("check.audit", render.checks, locals())
 
@@ -105,6 +142,7 @@ def smoke(
     model: str | None = None,
     emulate: str | None = None,
     glibc: str | None = None,
+    cann: str | None = None,
     python: str | None = None,
     env: str | None = None,
     json: bool = False,

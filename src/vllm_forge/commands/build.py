@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from vllm_forge.context import Context
-from vllm_forge.matrix import request
+from vllm_forge.matrix import ascend, catalog, request
 
 if TYPE_CHECKING:
     from vllm_forge.backends.protocol import Job
@@ -13,6 +13,11 @@ if TYPE_CHECKING:
 
 def settle(ctx: Context) -> Job:
     """A backend is imported only after the request is checked, so that a refusal is quick."""
+    if ctx.settings.target in catalog.ascend_targets():
+        asked = ascend.from_settings(ctx.settings, ctx.host)
+        from vllm_forge.backends.ascend.backend import AscendJob
+
+        return AscendJob(ctx, asked)
     checked = request.from_settings(ctx.settings, ctx.host)
     from vllm_forge.backends.cpu.backend import CpuJob
 

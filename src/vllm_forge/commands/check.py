@@ -1,153 +1,24 @@
-"""`audit` and `smoke`: check a result folder, or any vLLM wheel."""
+"""`audit` and `smoke`: check a result folder, or any wheel of vLLM or of its Ascend plugin."""
 
 from __future__ import annotations
 
-import os
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from packaging.specifiers import SpecifierSet
-
-from vllm_forge.backends import upstream
-from vllm_forge.backends.cpu import recipe
+from vllm_forge.commands import check_ascend, check_cpu
+from vllm_forge.commands.subject import open_subject
 from vllm_forge.context import Context
-from vllm_forge.envs import python, runtime
-from vllm_forge.errors import CheckError, ForgeError, RequestError, invalid_choice
-from vllm_forge.matrix import catalog, request
-from vllm_forge.matrix.schema import Target
-from vllm_forge.smoke import bench, levels, run, verdicts
-from vllm_forge.store.digest import file_sha256
-from vllm_forge.wheels import audit as wheel_audit
-from vllm_forge.wheels import checks, manifest, result
-from vllm_forge.wheels.checks import Check
-from vllm_forge.wheels.wheel import Wheel, open_wheel
-
-
-@dataclass(frozen=True)
-class _Subject:
-    path: Path
-    wheel: Wheel
-    target: Target | None
-    record: manifest.Manifest | None
-    """Of a result folder; None for a lone wheel."""
-
-    def report(self, done: list[Check], required: list[str]) -> dict[str, Any]:
-        about = {"path": str(self.path), "wheel": self.wheel.path.name}
-        try:
-            verdicts.judge(done, required)
-        except ForgeError as error:
-            error.report |= about
-            raise
-        return about | {"checks": [check.model_dump() for check in done]}
-
-
-def _open(text: str) -> _Subject:
-    path = Path(text).expanduser().absolute()
-    if not path.exists():
-        raise RequestError(f"{text} does not exist.", "Name a result folder or a wheel.")
-    record = manifest.read(path) if path.is_dir() else None
-    for file in (*record.wheels, record.lock) if record else ():
-        if not (path / file.file).is_file() or file_sha256(path / file.file) != file.sha256:
-            raise CheckError(
-                f"{path / file.file} is missing, or is not the file that the manifest describes.",
-                "Copy or build the result again.",
-            )
-    wheel = open_wheel(path / record.wheels[0].file if record else path)
-    platforms = [tag.platform for tag in wheel.tags]
-    fitting = (t for t in catalog.targets().values() if any(p.endswith(t.arch) for p in platforms))
-    return _Subject(path, wheel, next(fitting, None), record)
-
-
-def _audit(ctx: Context, subject: _Subject) -> list[Check]:
-    with ctx.stage("audit") as stage:
-        done = wheel_audit.audit(subject.wheel, subject.target)
-        stage.summary = checks.tally(done)
-    return done
+from vllm_forge.errors import invalid_choice
+from vllm_forge.matrix import catalog
 
 
 def audit(ctx: Context, path: str) -> dict[str, Any]:
-    subject = _open(path)
-    return subject.report(_audit(ctx, subject), [])
-
-
-def _choose_python(ctx: Context, subject: _Subject, target: Target) -> python.Choice:
-    """One that the wheel's tags allow; for a result, the one that its lock is for."""
-    wheel = subject.wheel
-    allowed = SpecifierSet(wheel.metadata.get("Requires-Python", ""))
-
-    def fits(minor: str) -> bool:
-        name = "cp" + minor.replace(".", "")
-        return minor in allowed and any(
-            tag.interpreter == name
-            or (tag.abi == "abi3" and int(tag.interpreter[3:]) <= int(name[3:]))
-            for tag in wheel.tags
-        )
-
-    known = catalog.releases(target)[-1].pythons
-    usable = [subject.record.requires.python] if subject.record else list(filter(fits, known))
-    if not usable:
-        raise RequestError(
-            f"{wheel.path.name} fits no Python of {', '.join(known)}.", "Use `audit`."
-        )
-    if ctx.settings.python not in (None, *usable):
-        raise invalid_choice(f"Python for {subject.path.name}", ctx.settings.python, usable)
-    return python.choose(ctx, usable)
-
-
-def _for_the_lock(ctx: Context, subject: _Subject, target: Target) -> Target:
-    asked = request.for_glibc(target, ctx.settings.glibc)
-    if not subject.record:
-        return asked
-    locked = request.for_glibc(target, subject.record.requires.lock_glibc)
-    if ctx.settings.glibc and asked != locked:
-        raise RequestError(
-            f"The lock of {subject.path.name} is for glibc {locked.lock_glibc}.",
-            "Leave out --glibc, or build with it.",
-        )
-    return locked
-
-
-def _lock(ctx: Context, subject: _Subject, target: Target, interpreter: python.Python) -> str:
-    if subject.record:
-        return (subject.path / subject.record.lock.file).read_text(encoding="utf-8")
-    wheel = subject.wheel
-    # torch==X+cpu, as upstream's wheels have it, would rule out the main index.
-    rules = recipe.load().requirements.model_copy(update={"drop": ()})
-    wanted = upstream.requirements(wheel.requirements, rules)[""]
-    listed = {release.version: release for release in catalog.releases(target)}
-    release = listed.get(wheel.version.public) or catalog.releases(target)[-1]
-    return runtime.lock(ctx, wanted, interpreter, target, release)
+    known = [*catalog.targets(), *catalog.ascend_targets()]
+    if ctx.settings.target not in (None, *known):
+        raise invalid_choice("target", ctx.settings.target, known)
+    subject = open_subject(path)
+    return (check_ascend.audit if subject.is_ascend else check_cpu.audit)(ctx, subject)
 
 
 def smoke(ctx: Context, path: str) -> dict[str, Any]:
-    subject = _open(path)
-    wheel, target = subject.wheel, subject.target
-    variants = wheel.variants(target) if target else []
-    if target is None or not variants or any("_C_stable_libtorch" in f for f in wheel.files):
-        subject.report(_audit(ctx, subject), [])
-        raise RequestError(
-            f"{wheel.path.name} holds no CPU kernels for {', '.join(catalog.targets())}.",
-            "`smoke` runs CPU wheels; `audit` checks any.",
-        )
-    target = _for_the_lock(ctx, subject, target)
-    bench.check_options(ctx, target)
-    choice = _choose_python(ctx, subject, target)
-    scope = levels.scope(ctx, target, variants)
-    done = _audit(ctx, subject)
-    # A wheel from elsewhere often fails the audit, and its owner still wants to know if it runs.
-    with ctx.stage("environment"):
-        tests = None
-        if scope.runs("kernels"):
-            interpreter = python.provide(ctx, choice)
-            lock = _lock(ctx, subject, target, interpreter)
-            tests = bench.prepare(ctx, target, scope, interpreter, lock)
-    with ctx.stage("smoke") as stage:
-        tested = run.smoke(ctx, target, scope, tests, wheel)
-        stage.summary = checks.tally(tested)
-    done += tested
-    if subject.record and os.access(subject.path, os.W_OK):
-        done = list(result.add_checks(ctx.store, subject.path, done).checks)
-    elif subject.record:
-        ctx.reporter.warn(f"{subject.path} is read-only, so these checks are not recorded in it")
-    return subject.report(done, levels.required(ctx, target, variants))
+    subject = open_subject(path)
+    return (check_ascend.smoke if subject.is_ascend else check_cpu.smoke)(ctx, subject)

@@ -21,13 +21,27 @@ def targets(ctx: Context) -> dict[str, Any]:
             {
                 "name": target.name,
                 "description": target.description,
-                "arch": target.arch,
+                "backend": target.backend,
+                "arches": [target.arch],
                 "platform_tag": target.platform_tag,
                 "releases": [release.version for release in releases],
                 "pythons": releases[-1].pythons,
                 "isa": target.isa_choices,
                 "onednn": ["auto", *target.onednn],
                 "variants": variants,
+            }
+        )
+    fields = {"plugin", "vllm", "torch", "torch_npu", "cann", "pythons"}
+    stacks = [
+        row.stack.model_dump(include=fields) | {"glibc": row.glibc} for row in catalog.stacks()
+    ]
+    for chip in catalog.ascend_targets().values():
+        rows.append(
+            chip.model_dump(include={"name", "description", "backend", "arches", "soc_version"})
+            | {
+                "releases": [stack["vllm"] for stack in stacks],
+                "kernels": ["auto", "source", *["prebuilt"] * chip.prebuilt],
+                "stacks": stacks,
             }
         )
     return {"targets": rows}

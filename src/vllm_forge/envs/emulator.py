@@ -9,6 +9,8 @@ import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
+from packaging.version import Version
+
 from vllm_forge import process
 from vllm_forge.context import Context
 from vllm_forge.envs import conda
@@ -44,8 +46,10 @@ def is_available(ctx: Context, target: Target) -> bool:
 
 def locks(ctx: Context, target: Target) -> tuple[CondaLock, CondaLock]:
     """QEMU, and the C library of the emulated system."""
-    qemu, system = target.emulation.qemu[ctx.host.arch], target.emulation.systems[target.lock_glibc]
-    return catalog.conda_lock(qemu), catalog.conda_lock(system)
+    systems = target.emulation.systems
+    oldest = min((v for v in systems if Version(v) >= Version(target.lock_glibc)), key=Version)
+    qemu = target.emulation.qemu[ctx.host.arch]
+    return catalog.conda_lock(qemu), catalog.conda_lock(systems[oldest])
 
 
 def _hosts_qemu(arch: str) -> str:

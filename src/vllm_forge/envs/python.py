@@ -90,11 +90,15 @@ def _from_system(minor: str) -> Iterator[Python]:
             yield python
 
 
+def default(supported: Sequence[str]) -> str:
+    usual = catalog.defaults().default_python
+    return usual if usual in supported else supported[-1]
+
+
 def choose(ctx: Context, supported: Sequence[str]) -> Choice:
     """Settle `--env` and `--python` without installing anything."""
     provider, asked = ctx.settings.env, ctx.settings.python
-    default = catalog.defaults().default_python
-    minor = asked or (default if default in supported else supported[-1])
+    minor = asked or default(supported)
     if provider == "conda":
         return Choice("conda", minor, None)
     if provider == "pyenv":

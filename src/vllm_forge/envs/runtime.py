@@ -49,6 +49,14 @@ def lock(
     return (folder / "requirements.lock").read_text(encoding="utf-8")
 
 
+def dependencies(ctx: Context, python: Python, target: Target, runtime_lock: str) -> uv.Venv:
+    label = f"vLLM's {len(uv.pins(runtime_lock))} dependencies"
+    options = ["--python-platform", platform(target)]
+    if ctx.host.arch != target.arch:  # many times quicker here than under emulation
+        options.append("--compile-bytecode")
+    return uv.locked_venv(ctx, python, runtime_lock, label, options)
+
+
 def torch_for_build(ctx: Context, python: Python, target: Target, runtime_lock: str) -> Torch:
     """The lock's torch alone. The build reads its headers and libraries, and never imports it."""
     pin = uv.pins(runtime_lock)["torch"]

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 from urllib.parse import unquote, urlsplit
 
 import requests
@@ -23,7 +24,7 @@ from vllm_forge.store.download import NETWORK_ADVICE, TIMEOUT
 TORCH_FAMILY = ("torch", "torchaudio", "torchcodec", "torchvision")
 """These are compiled against one another, so they come from one index."""
 
-_PIN = re.compile(r"^([A-Za-z0-9][\w.-]*)==([^\s;\\]+).*(?:\n[ \t]+--hash=.*)*", re.MULTILINE)
+_PIN = re.compile(r"^([A-Za-z0-9][\w.-]*)===?([^\s;\\]+).*(?:\n[ \t]+--hash=.*)*", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -91,15 +92,20 @@ def install_lock(
     ctx: Context, python: Path, lock: str, label: str, *, options: process.Argv = ()
 ) -> None:
     """Install exactly the wheels of `lock`, each checked against its hash."""
-    variables, advice = {}, NETWORK_ADVICE
-    from_torch_index = any("+" in pin.version for pin in pins(lock).values())
-    if from_torch_index:
+    variables, advice, locked = {}, NETWORK_ADVICE, pins(lock)
+    extra: list[str | None] = []
+    if any("+" in pin.version for name, pin in locked.items() if name in TORCH_FAMILY):
         advice += " This lock needs VLLM_FORGE_TORCH_INDEX to offer torch's CPU builds."
-    if from_torch_index and (extra := torch_index(ctx)):
+        extra.append(torch_index(ctx))
+    if "torch-npu" in locked:
+        advice += " If the lock was made with VLLM_FORGE_ASCEND_INDEX, it needs that too."
+        extra.append(ctx.settings.ascend_index)
+    if any(extra):
         # The main index is asked first. Hashes make "unsafe" safe: no index can swap a file.
+        *first, last = indexes.main_index(ctx.settings), *filter(None, extra)
         variables = {
-            "UV_INDEX": indexes.main_index(ctx.settings),
-            "UV_DEFAULT_INDEX": extra,
+            "UV_INDEX": " ".join(first),
+            "UV_DEFAULT_INDEX": last,
             "UV_INDEX_STRATEGY": "unsafe-first-match",
         }
     ctx.reporter.note(f"installing {label}")
@@ -129,38 +135,65 @@ def locked_venv(
     return Venv(ctx.store.entry("venvs", [python, lock, *options], make))
 
 
+@dataclass(frozen=True)
+class Rules:
+    """Departures from what the packages themselves ask for."""
+
+    overrides: Sequence[str] = ()
+    excluded: Sequence[str] = ()
+    from_ascend_index: Sequence[str] = ()
+
+
+def _sources(routes: Mapping[str, tuple[str, Collection[str]]]) -> tuple[object, dict[str, str]]:
+    """The [tool.uv] table that takes those packages, and no others, from each named index."""
+    table: dict[str, Any] = {"index": [], "sources": {}}
+    logins = {}
+    for name, (url, packages) in routes.items():
+        parts = urlsplit(url)
+        if parts.username:
+            logins[f"UV_INDEX_{name.upper()}_USERNAME"] = unquote(parts.username)
+            logins[f"UV_INDEX_{name.upper()}_PASSWORD"] = unquote(parts.password or "")
+        bare = parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl()
+        table["index"].append({"name": name, "url": bare, "explicit": True})
+        table["sources"] |= {package: {"index": name} for package in packages}
+    return table, logins
+
+
 def resolve(
-    ctx: Context, requirements: Iterable[str], python: Python, platform: str, preferred: str = ""
+    ctx: Context,
+    requirements: Iterable[str],
+    python: Python,
+    platform: str,
+    preferred: str = "",
+    rules: Rules = Rules(),
 ) -> str:
     """A lock with hashes and no addresses. The pins of `preferred` stay wherever they fit."""
     dependencies = sorted(requirements)
-    project: dict[str, object] = {
-        "project": {"name": "lock", "version": "0", "dependencies": dependencies}
-    }
-    variables = {}
     names = {canonicalize_name(Requirement(text).name) for text in dependencies}
+    routes: dict[str, tuple[str, Collection[str]]] = {}
     if (family := names.intersection(TORCH_FAMILY)) and (extra := torch_index(ctx)):
-        parts = urlsplit(extra)
-        if parts.username:
-            variables["UV_INDEX_TORCH_USERNAME"] = unquote(parts.username)
-            variables["UV_INDEX_TORCH_PASSWORD"] = unquote(parts.password or "")
-        bare = parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl()
-        project["tool"] = {
-            "uv": {
-                "index": [{"name": "torch", "url": bare, "explicit": True}],
-                "sources": {name: {"index": "torch"} for name in family},
-            }
-        }
+        routes["torch"] = extra, family
         preferred = "".join(pin.text for name, pin in pins(preferred).items() if name not in family)
+    if rules.from_ascend_index and ctx.settings.ascend_index:
+        routes["ascend"] = ctx.settings.ascend_index, rules.from_ascend_index
+    table, logins = _sources(routes)
+    project = {"name": "lock", "version": "0", "dependencies": dependencies}
+    files = {
+        "pyproject.toml": tomli_w.dumps({"project": project, "tool": {"uv": table}}),
+        "overrides.txt": "\n".join(rules.overrides),
+        "excludes.txt": "\n".join(rules.excluded),
+        "lock.txt": preferred,
+    }
     with ctx.store.scratch() as scratch:
-        (scratch / "pyproject.toml").write_text(tomli_w.dumps(project), encoding="utf-8")
-        lock = scratch / "lock.txt"
-        lock.write_text(preferred, encoding="utf-8")
+        for name, text in files.items():
+            (scratch / name).write_text(text, encoding="utf-8")
+        # Relative names, because uv splits the value of --overrides at spaces.
         args: process.Argv = [
-            *("pip", "compile", scratch / "pyproject.toml", "--output-file", lock, "--quiet"),
+            *("pip", "compile", "pyproject.toml", "--output-file", "lock.txt", "--quiet"),
+            *("--overrides", "overrides.txt", "--excludes", "excludes.txt", "--directory", scratch),
             *("--generate-hashes", "--no-header", "--no-annotate", "--only-binary", ":all:"),
             *("--python", python.executable, "--python-platform", platform),
         ]
         failure = Failure(DownloadError, "Could not resolve the dependencies.", NETWORK_ADVICE)
-        _uv(ctx, args, failure, **variables)
-        return lock.read_text(encoding="utf-8")
+        _uv(ctx, args, failure, **logins)
+        return (scratch / "lock.txt").read_text(encoding="utf-8")

@@ -12,7 +12,7 @@ from pydantic import BaseModel, ValidationError
 
 from vllm_forge import data
 from vllm_forge.errors import RequestError, first_problem
-from vllm_forge.matrix.schema import CondaLock, Defaults, Release, Target
+from vllm_forge.matrix.schema import Ascend, AscendTarget, CondaLock, Defaults, Release, Target
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -30,10 +30,25 @@ def defaults() -> Defaults:
     return read(data.MATRIX / "matrix.toml", Defaults)
 
 
+def _targets(backend: str, model: type[Model]) -> dict[str, Model]:
+    files = sorted((data.MATRIX / "targets").glob(f"{backend}-*.toml"))
+    return {path.stem: read(path, model, name=path.stem) for path in files}
+
+
 @cache
 def targets() -> dict[str, Target]:
-    files = sorted((data.MATRIX / "targets").glob("*.toml"))
-    return {path.stem: read(path, Target, name=path.stem) for path in files}
+    return _targets("cpu", Target)
+
+
+@cache
+def ascend_targets() -> dict[str, AscendTarget]:
+    return _targets("ascend", AscendTarget)
+
+
+def machine(arch: str, lock_glibc: str) -> Target:
+    """The CPU target of an architecture, which says how to install and emulate for it."""
+    found = next(target for target in targets().values() if target.arch == arch)
+    return found.model_copy(update={"lock_glibc": lock_glibc})
 
 
 @cache
@@ -45,6 +60,15 @@ def _releases() -> list[Release]:
 def releases(target: Target) -> list[Release]:
     """The releases listed for `target`, the oldest first."""
     return [release for release in _releases() if target.name in release.targets]
+
+
+def release(version: str) -> Release | None:
+    return next((found for found in _releases() if found.version == version), None)
+
+
+def stacks() -> list[Ascend]:
+    """The listed Ascend stacks, the oldest first."""
+    return [found.ascend for found in _releases() if found.ascend]
 
 
 def conda_lock(name: str) -> CondaLock:
@@ -62,3 +86,8 @@ def build_tools_lock() -> Path:
 def runtime_lock(release: str, arch: str) -> Path:
     """The runtime dependencies that `release` was tested with; a build prefers these."""
     return data.LOCKS / f"runtime-{release}-{arch}.txt"
+
+
+def ascend_lock(plugin: str, arch: str) -> Path:
+    """Likewise, for a listed Ascend stack."""
+    return data.LOCKS / f"ascend-{plugin}-{arch}.txt"

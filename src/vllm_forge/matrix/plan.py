@@ -7,10 +7,9 @@ from dataclasses import dataclass
 
 from packaging.version import Version
 
-from vllm_forge.matrix import catalog
+from vllm_forge.matrix import catalog, options
 from vllm_forge.matrix.request import Request
 from vllm_forge.matrix.schema import ONEDNN_LABELS, OneDnn, Release, Steering, Target, Variant
-from vllm_forge.store.digest import value_sha256
 
 
 @dataclass(frozen=True)
@@ -68,11 +67,7 @@ def make(
         labels += [variant.label for variant in request.variants]
     if onednn != request.target.onednn[0]:
         labels.append(ONEDNN_LABELS[onednn])
-    if request.local_version:
-        labels.append(request.local_version)
-    elif own_changes:
-        # The letter keeps a hash of digits alone from being read as a number and losing its zeros.
-        labels.append("p" + value_sha256(list(own_changes))[:8])
+    labels += options.own_label(request.local_version, own_changes)
     return Plan(
         target=request.target,
         release=request.release,

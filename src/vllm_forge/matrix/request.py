@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import os
-import re
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,8 +9,8 @@ from packaging.version import InvalidVersion, Version
 
 from vllm_forge.errors import HostError, RequestError, invalid_choice
 from vllm_forge.host.cpu import Host
-from vllm_forge.matrix import catalog
-from vllm_forge.matrix.schema import ONEDNN_LABELS, OneDnn, Release, Target, Variant
+from vllm_forge.matrix import catalog, options
+from vllm_forge.matrix.schema import OneDnn, Release, Target, Variant
 from vllm_forge.settings import Settings
 
 _NAME_THE_VARIANT = "Name the variant of the machine that will run the wheel."
@@ -35,41 +32,37 @@ class Request:
 
 def from_settings(settings: Settings, host: Host) -> Request:
     target = for_glibc(_target(settings.target), settings.glibc)
+    options.refuse(settings, target.name, "kernels", "plugin", "plugin_patch", "cann")
+    if settings.arch not in (None, target.arch):
+        raise invalid_choice(f"architecture for {target.name}", settings.arch, [target.arch])
     release = _release(settings.vllm, target)
     if settings.python is not None and settings.python not in release.pythons:
         raise invalid_choice(f"Python for vLLM {release.version}", settings.python, release.pythons)
-    deps = _deps(settings.dep, target, release)
+    deps = options.deps(settings.dep, target.name, release.targets[target.name].deps)
     return Request(
         target=target,
         release=release,
         onednn=_onednn(settings.onednn, target, bool(deps)),
         deps=deps,
-        patches=tuple(_patch_files(settings.patch)),
-        local_version=_local_version(settings.local_version),
+        patches=tuple(options.patch_files(settings.patch)),
+        local_version=options.local_version(settings.local_version),
         build_number=settings.build_number,
         variants=_variants(settings.isa or target.isa_choices[0], target, host),
     )
 
 
 def _target(name: str | None) -> Target:
-    known = catalog.targets()
+    known = [*catalog.targets(), *catalog.ascend_targets()]
     if name is None:
         raise RequestError("No target was given.", f"Pass --target with: {', '.join(known)}.")
     if name not in known:
         raise invalid_choice("target", name, known)
-    return known[name]
+    return catalog.targets()[name]
 
 
 def for_glibc(target: Target, glibc: str | None) -> Target:
     """A lock for one glibc installs on every later one, so two locks serve all hosts."""
-    if glibc is None:
-        return target
-    if not re.fullmatch(r"2\.[0-9]{1,3}", glibc) or Version(glibc) < Version(target.glibc):
-        raise RequestError(
-            f"{glibc!r} is not a glibc that {target.name} supports.",
-            f"Give {target.glibc} or a later one, as `ldd --version` prints it.",
-        )
-    if Version(glibc) >= Version(target.lock_glibc):
+    if not glibc or options.glibc(glibc, target.name, target.glibc) >= Version(target.lock_glibc):
         return target
     return target.model_copy(update={"lock_glibc": target.glibc})
 
@@ -123,51 +116,3 @@ def _onednn(text: str, target: Target, supplied: bool) -> OneDnn | None:
     if supplied:
         return "source"
     return named or (target.onednn[0] if len(target.onednn) == 1 else None)
-
-
-def _deps(texts: tuple[str, ...], target: Target, release: Release) -> dict[str, Path]:
-    known, found = release.targets[target.name].deps, {}
-    for text in texts:
-        name, _, given = text.partition("=")
-        if not known:
-            raise RequestError(f"{target.name} builds no library from source.", "Leave out --dep.")
-        if name not in known or not given:
-            raise invalid_choice("--dep", text, (f"{name}=PATH" for name in known))
-        if name in found:
-            raise RequestError(f"--dep {name} is given twice.", "Keep one.")
-        found[name] = Path(os.path.expanduser(given)).absolute()  # noqa: PTH111
-        if not found[name].exists():
-            raise RequestError(f"There is nothing at {found[name]}.", f"Check --dep {name}.")
-    return found
-
-
-def _patch_files(paths: tuple[Path, ...]) -> Iterator[Path]:
-    for path in paths:
-        if path.is_dir():
-            found = sorted(file for file in path.iterdir() if file.suffix in (".patch", ".diff"))
-            if not found:
-                raise RequestError(f"{path} holds no .patch or .diff file.", "Check --patch.")
-            yield from found
-        elif path.is_file():
-            yield path
-        else:
-            raise RequestError(f"There is no patch at {path}.", "Check --patch.")
-
-
-def _local_version(text: str | None) -> str | None:
-    if text is None:
-        return None
-    if not re.fullmatch(r"[A-Za-z0-9]{1,40}([._-][A-Za-z0-9]{1,40}){0,7}", text):
-        raise RequestError(
-            f"{text!r} cannot be part of a version.",
-            "Use letters and digits with dots between them, such as acme.3.",
-        )
-    label = Version(f"0+{text}").local or ""
-    taken = {variant.label for target in catalog.targets().values() for variant in target.variants}
-    taken.update(ONEDNN_LABELS.values())
-    if label.split(".")[0] in taken:
-        raise RequestError(
-            f"--local-version {text} would read as one of our own labels.",
-            f"Start it with a word other than {', '.join(sorted(taken))}.",
-        )
-    return label

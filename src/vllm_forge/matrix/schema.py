@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Annotated, Literal
 
 from packaging.version import Version
@@ -28,6 +29,8 @@ class Defaults(DataFile):
     default_python: str
     oldest_release: str
     why_not_older: str
+    oldest_plugin: str
+    why_not_older_plugin: str
     losses: dict[str, str]
 
 
@@ -90,19 +93,57 @@ class Target(DataFile):
         return [*([] if self.one_variant_a_wheel else ["all"]), *names, "native", *aliases]
 
 
+class AscendTarget(DataFile):
+    name: str
+    description: str
+    backend: Literal["ascend"]
+    arches: tuple[str, ...]
+    soc_version: str
+    """Exactly as the plugin's scripts match it: an alias such as 910b skips every operator."""
+    device_type: str
+    """What the plugin's _build_info.py calls the chip."""
+    kernel_folder: str
+    image_word: str
+    npu_names: re.Pattern[str]
+    """What `npu-smi info` calls the chip."""
+    prebuilt: bool
+    """Whether the plugin's published wheels are for this chip."""
+    operator: str | None = None
+    """The plugin's operator that the smoke test runs."""
+    drop: tuple[str, ...] = ()
+    required_checks: tuple[str, ...]
+
+
 class Archive(Data):
     file: str
     sha256: Sha256
     size: int
 
 
-class GitPin(Data):
+class _Pin(Data):
+    marker: str
+    """A file by which the source is recognised."""
+    place: str = ""
+    """Where the plugin's build looks for it: a folder, or a .tar.gz file."""
+
+
+class GitPin(_Pin):
     git: str
     commit: Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{40}$")]
-    marker: str
 
     def __str__(self) -> str:
         return f"{self.git}@{self.commit}"
+
+
+class UrlPin(_Pin):
+    url: str
+    sha256: Sha256
+
+    def __str__(self) -> str:
+        return self.url
+
+
+Pin = GitPin | UrlPin
 
 
 class Steering(Data):
@@ -115,13 +156,41 @@ class Steering(Data):
     deps: dict[str, GitPin] = {}
 
 
+class Stack(Data):
+    """What one source of the Ascend plugin pins."""
+
+    plugin: str
+    vllm: str
+    torch: str
+    torch_npu: str
+    cann: str
+    pythons: tuple[str, ...]
+    image: str
+    """Upstream's build image, with {chip} and {python} to fill in."""
+    operators: dict[str, tuple[str, ...]]
+    """By kernel folder."""
+    ai_cpu_operators: tuple[str, ...] = ()
+    """Those that run on the card's own CPU, and so have no kernel folder."""
+
+
+class Ascend(Data):
+    """The listed stack of one release."""
+
+    glibc: str
+    source: Archive
+    wheels: tuple[Archive, ...]
+    stack: Stack
+    deps: dict[str, Pin]
+
+
 class Release(DataFile):
     version: str
     torch: str
     pythons: tuple[str, ...]
     needs_glibc: dict[str, str] = {}
     source: Archive
-    targets: dict[str, Steering]
+    targets: dict[str, Steering] = {}
+    ascend: Ascend | None = None
 
     def too_new_for(self, glibc: str) -> list[str]:
         """The optional requirements that have no wheel for this glibc."""

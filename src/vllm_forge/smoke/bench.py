@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -18,6 +19,8 @@ from vllm_forge.smoke.levels import Scope
 from vllm_forge.store.digest import file_sha256
 
 SCRIPTS = Path(__file__).with_name("scripts")
+TORCH_ALONE = {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
+"""Or an installed torch-npu would break `import torch` wherever CANN is not set up."""
 _ANY_GLIBC = "manylinux_2_39"
 """The newest that an emulated system has."""
 
@@ -32,10 +35,10 @@ class Bench:
     """reference.json; see scripts/make_reference.py. None if nothing will generate."""
     toolchain: Toolchain | None = None
 
-    def venv(self, ctx: Context, parent: Path, wheel: Path | None = None) -> uv.Venv:
+    def venv(self, ctx: Context, parent: Path, wheels: Sequence[Path] = ()) -> uv.Venv:
         """A new environment on top of the dependencies: those 6 GB are shared, and never change."""
         venv = uv.create(ctx, self.python, parent / "venv")
-        if wheel:
+        for wheel in wheels:
             failure = Failure(CheckError, f"{wheel.name} does not install.", "Check its tags.")
             uv.install_wheel(ctx, venv, wheel, failure, self.wheel_options)
         link = f"import site; site.addsitedir({str(self.dependencies.site_packages)!a})\n"
@@ -53,6 +56,10 @@ def check_options(ctx: Context, target: Target) -> None:
     """Refuse a wrong --emulate or --model before any work."""
     if ctx.settings.emulate:
         emulator.check_cpu(ctx, target, ctx.settings.emulate)
+    check_model(ctx)
+
+
+def check_model(ctx: Context) -> None:
     model = ctx.settings.model
     if model is None or (Path(model).expanduser() / "config.json").is_file():
         return
@@ -88,7 +95,8 @@ def _reference(ctx: Context, bench: Bench) -> Path:
     def make(out: Path) -> None:
         with ctx.store.scratch() as scratch:
             argv = script(bench.venv(ctx, scratch).python, "make_reference", out=out, model=model)
-            ctx.run(argv, failure, env=process.environment() | {"HF_HUB_OFFLINE": "1"}, cwd=out)
+            env = process.environment() | TORCH_ALONE | {"HF_HUB_OFFLINE": "1"}
+            ctx.run(argv, failure, env=env, cwd=out)
 
     files = sorted(model.iterdir()) if model else []
     state = [(file, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
@@ -102,7 +110,7 @@ def _try_torch(ctx: Context, bench: Bench) -> None:
             ctx.run(
                 [bench.venv(ctx, scratch).python, "-c", "import torch; torch.ones(2).sum()"],
                 Failure(HostError, "torch itself does not run on this host.", "Try --env conda."),
-                env=process.environment(),
+                env=process.environment() | TORCH_ALONE,
                 cwd=scratch,
             )
 
@@ -114,12 +122,9 @@ def prepare(ctx: Context, target: Target, scope: Scope, python: Python, lock: st
     if not scope.runs("kernels"):
         return None
     foreign = ctx.host.arch != target.arch
-    label = f"vLLM's {len(uv.pins(lock))} dependencies"
-    # Compiling Python files is many times quicker here than under emulation.
-    options = ["--python-platform", runtime.platform(target), *["--compile-bytecode"] * foreign]
     bench = Bench(
         python=python,
-        dependencies=uv.locked_venv(ctx, python, lock, label, options),
+        dependencies=runtime.dependencies(ctx, python, target, lock),
         emulator=emulator.prepare(ctx, target, python, cpu)
         if (cpu := scope.emulated_cpu)
         else None,

@@ -54,6 +54,12 @@ def not_run(check_names: Sequence[str], reason: str | None) -> list[Check]:
     return [Check(name=name, status="not_run", reason=reason) for name in check_names]
 
 
+def ran_on(done: Sequence[Check], found: Scope, processor: str) -> list[Check]:
+    model = found.emulated_cpu
+    where = {"cpu": f"QEMU {model}" if model else processor, "emulated": model is not None}
+    return [c if c.status == "not_run" else c.model_copy(update=where) for c in done]
+
+
 def required(ctx: Context, target: Target, variants: Sequence[Variant]) -> list[str]:
     patterns = target.required_checks if ctx.settings.require_smoke else ()
     return [pattern.format(baseline=variants[0].name) for pattern in patterns]

@@ -74,7 +74,7 @@ def smoke(
     variants = wheel.variants(target)
     done: list[Check] = []
     with ExitStack() as stack:
-        box = bench and stack.enter_context(sandbox.install(ctx, bench, wheel))
+        box = bench and stack.enter_context(sandbox.install(ctx, bench, [wheel]))
         for level in levels.LEVELS[1:]:
             reason = "an earlier check failed" if checks.failed(done) else scope.blocked.get(level)
             if reason or not box:
@@ -87,8 +87,4 @@ def smoke(
                 done += _generate(box, wheel, variants, done)
             else:
                 done += server.check(box, scope.small_shared_memory)
-    model = scope.emulated_cpu
-    where = {"cpu": f"QEMU {model}" if model else ctx.host.cpu, "emulated": model is not None}
-    return [
-        check if check.status == "not_run" else check.model_copy(update=where) for check in done
-    ]
+    return levels.ran_on(done, scope, ctx.host.cpu)

@@ -74,10 +74,10 @@ class Sandbox:
 
 
 @contextmanager
-def install(ctx: Context, bench: Bench, wheel: Wheel) -> Iterator[Sandbox]:
+def install(ctx: Context, bench: Bench, wheels: Sequence[Wheel]) -> Iterator[Sandbox]:
     # vLLM makes Unix sockets in TMPDIR, and their paths must stay under 108 bytes.
     with ctx.store.scratch() as home, tempfile.TemporaryDirectory(dir="/tmp") as sockets:
-        venv = bench.venv(ctx, home, wheel.path)
+        venv = bench.venv(ctx, home, [wheel.path for wheel in wheels])
         env = process.environment(path=[venv.bin, bench.dependencies.bin]) | {
             "HOME": str(home),
             "TMPDIR": str(home),

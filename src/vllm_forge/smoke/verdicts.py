@@ -34,12 +34,12 @@ def judge(done: Sequence[Check], required: Sequence[str] = ()) -> None:
     raise CheckError(message + lines, advice, report={"checks": _CHECKS.dump_python(list(done))})
 
 
-def _once(
-    ctx: Context, wheel: Wheel, inputs: object, perform: Callable[[], list[Check]]
+def once(
+    ctx: Context, wheels: Sequence[Wheel], inputs: object, perform: Callable[[], list[Check]]
 ) -> list[Check]:
     """A failure is not remembered: its log should be fresh, and it may not recur."""
     checking_code = [tree_sha256(Path(module.__file__ or "").parent) for module in (audit, run)]
-    key = [file_sha256(wheel.path), wheel.path.name, checking_code, inputs]
+    key = [{w.path.name: file_sha256(w.path) for w in wheels}, checking_code, inputs]
     if ctx.store.has("verdicts", key):
         return _CHECKS.validate_json(
             (ctx.store.place("verdicts", key) / "checks.json").read_bytes()
@@ -53,7 +53,7 @@ def _once(
 
 def audit_once(ctx: Context, target: Target, wheel: Wheel, files: Collection[str]) -> list[Check]:
     inputs = [target.model_dump(), sorted(files)]
-    return _once(ctx, wheel, inputs, lambda: audit.audit(wheel, target, files))
+    return once(ctx, [wheel], inputs, lambda: audit.audit(wheel, target, files))
 
 
 def smoke_once(
@@ -61,4 +61,4 @@ def smoke_once(
 ) -> list[Check]:
     host = ctx.host
     inputs = [target.model_dump(), scope, bench, host.cpu, sorted(host.flags), host.glibc]
-    return _once(ctx, wheel, inputs, lambda: run.smoke(ctx, target, scope, bench, wheel))
+    return once(ctx, [wheel], inputs, lambda: run.smoke(ctx, target, scope, bench, wheel))

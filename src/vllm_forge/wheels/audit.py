@@ -5,7 +5,6 @@ from __future__ import annotations
 import csv
 import posixpath
 import re
-import zipfile
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -29,10 +28,12 @@ _PROBLEMS_SHOWN = 5
 
 
 @dataclass
-class _Audit:
+class Audit:
     wheel: Wheel
-    target: Target | None
-    expected_files: Collection[str]
+    target: Target | None = None
+    expected_files: Collection[str] = ()
+    provided: Collection[str] = ()
+    """Libraries that it may need without bundling them, beyond torch's."""
 
     @property
     def promised(self) -> tuple[Variant, ...]:
@@ -49,7 +50,7 @@ class _Audit:
                     yield f"it is tagged abi3, but {name} is for one Python only"
         if wheel.libraries:
             for platform in wheel.platforms:
-                yield from policy.violations(wheel, platform)
+                yield from policy.violations(wheel, platform, self.provided)
 
     def elf(self) -> Iterator[str]:
         libraries = self.wheel.libraries
@@ -93,9 +94,11 @@ class _Audit:
         pins = [spec for r in requirements if r.name == "torch" for spec in r.specifier]
         if not any(spec.operator == "==" for spec in pins):
             yield "it does not pin torch, although its kernels fit one release only"
+        yield from self.bare_version()
+
+    def bare_version(self) -> Iterator[str]:
         if "vllm/_version.py" in self.wheel.files:
-            with zipfile.ZipFile(self.wheel.path) as archive:
-                text = archive.read("vllm/_version.py").decode()
+            text = self.wheel.text("vllm/_version.py")
             found = re.search(r"""^__version__ = .*?['"](.*)['"]""", text, re.MULTILINE)
             if not found or found[1] != self.wheel.version.public:
                 yield f"vllm.__version__ is not {self.wheel.version.public}, which plugins expect"
@@ -108,8 +111,11 @@ class _Audit:
                     while member.read(1 << 20):
                         pass
             rows = archive.read(archive.record_path).decode().splitlines()
+        package = "vllm" if "vllm/__init__.py" in wheel.files else "vllm_ascend"
         recorded = {row[0] for row in csv.reader(rows) if row}
-        if lost := sorted({*recorded, *self.expected_files, "vllm/_version.py"} - wheel.files):
+        if lost := sorted(
+            {*recorded, *self.expected_files, f"{package}/_version.py"} - wheel.files
+        ):
             yield f"it lacks {some(lost)}"
         held = wheel.variants(self.target) if self.target and self.promised else []
         for variant in self.promised:
@@ -120,7 +126,8 @@ class _Audit:
                 yield f"it holds the {variant.name} kernels, which {wheel.version} does not say"
 
 
-def _outcome(part: Callable[[], Iterator[str]]) -> Check:
+def outcome(part: Callable[[], Iterator[str]]) -> Check:
+    """The check that `part` is named for. It yields the problems that it finds."""
     try:
         problems = list(part())
     except (*DAMAGE, WheelError, AuditwheelError, ValueError, RuntimeError) as error:
@@ -133,5 +140,5 @@ def _outcome(part: Callable[[], Iterator[str]]) -> Check:
 
 def audit(wheel: Wheel, target: Target | None, expected_files: Collection[str] = ()) -> list[Check]:
     """`expected_files` is what the build knows must be there, beyond what any vLLM wheel has."""
-    parts = _Audit(wheel, target, expected_files)
-    return [_outcome(part) for part in (parts.tags, parts.elf, parts.metadata, parts.contents)]
+    parts = Audit(wheel, target, expected_files)
+    return [outcome(part) for part in (parts.tags, parts.elf, parts.metadata, parts.contents)]

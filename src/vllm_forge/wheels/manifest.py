@@ -57,14 +57,24 @@ class PatchApplied(_Part):
     name: str
     origin: Literal["forge", "user"]
     sha256: str
+    project: Literal["vllm", "vllm-ascend"] = "vllm"
 
 
 class DepBuilt(_Part):
     name: str
     commit: str | None
-    """The pin, unless the user supplied the source."""
+    """Of a source from git."""
     sha256: str | None
-    """Of the source that the user supplied."""
+    """Of an archive, or of the folder that the user supplied."""
+
+
+class PluginBuilt(_Part):
+    version: str
+    kernels: Literal["source", "prebuilt"]
+    soc_version: str
+    torch_npu: str
+    operators: tuple[str, ...]
+    ai_cpu_operators: tuple[str, ...]
 
 
 class Manifest(_Part):
@@ -78,7 +88,8 @@ class Manifest(_Part):
     wheels: tuple[File, ...]
     lock: File
     variants: tuple[VariantBuilt, ...]
-    onednn: OneDnn
+    onednn: OneDnn | None
+    plugin: PluginBuilt | None = None
     deps: tuple[DepBuilt, ...]
     left_out: dict[str, str]
     requires: Requires

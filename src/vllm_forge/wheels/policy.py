@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from auditwheel.architecture import Architecture
 from auditwheel.libc import Libc
 from auditwheel.policy import Policy, WheelPolicies
 from auditwheel.wheel_abi import analyze_wheel_abi
+from packaging.utils import parse_wheel_filename
 
 from vllm_forge.wheels.wheel import Wheel
 
@@ -28,6 +29,12 @@ def some(items: list[str]) -> str:
 def _glibc(platform: str) -> tuple[int, ...]:
     found = re.match(r"manylinux_(\d+)_(\d+)_", platform)
     return (int(found[1]), int(found[2])) if found else ()
+
+
+def glibc(file_name: str) -> str:
+    """The oldest that a manylinux wheel's name allows; 2.17 for the tags without a number."""
+    found = (_glibc(tag.platform) for tag in parse_wheel_filename(file_name)[3])
+    return ".".join(map(str, min(filter(None, found), default=(2, 17))))
 
 
 def _policy(platform: str, arch: str) -> Policy | None:
@@ -53,7 +60,7 @@ def too_new(wheel: Wheel, platform: str) -> list[str]:
     return sorted(found)
 
 
-def violations(wheel: Wheel, platform: str) -> Iterator[str]:
+def violations(wheel: Wheel, platform: str, provided: Collection[str] = ()) -> Iterator[str]:
     for name, library in wheel.libraries.items():
         if not platform.endswith(library.arch):
             yield f"it is tagged {platform}, but {name} is for {library.arch}"
@@ -68,7 +75,7 @@ def violations(wheel: Wheel, platform: str) -> Iterator[str]:
         Libc.GLIBC,
         Architecture(arch),
         wheel.path,
-        _FROM_ELSEWHERE,
+        _FROM_ELSEWHERE.union(provided),
         disable_isa_ext_check=False,
         allow_graft=False,
         args_ldpaths="",

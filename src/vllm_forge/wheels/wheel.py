@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 import shutil
 import tempfile
 import zipfile
@@ -24,6 +25,7 @@ from vllm_forge.wheels import elf
 
 VARIANTS_FILE = "vllm/_cpu_variant.json"
 """In our wheels: every variant of the architecture, and whether it is `built`."""
+_ON_THE_CARD = re.compile(r"^vllm_ascend/.*/(tbe/kernel|aicpu_kernel)/")
 MAX_UNPACKED_BYTES = 16 << 30
 DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError)
 """What reading a damaged archive raises."""
@@ -51,11 +53,16 @@ class Wheel:
     def summary(self) -> str:
         return f"{'.'.join(self.platforms)}, {self.path.stat().st_size / 1e6:.1f} MB"
 
+    def text(self, name: str) -> str:
+        with zipfile.ZipFile(self.path) as archive:
+            return archive.read(name).decode()
+
     @cached_property
     def libraries(self) -> dict[str, elf.Library]:
+        """The code that the host loads, as opposed to what runs on an NPU."""
         found = {}
         with zipfile.ZipFile(self.path) as archive:
-            for name in sorted(self.files):
+            for name in sorted(name for name in self.files if not _ON_THE_CARD.search(name)):
                 with archive.open(name) as member:
                     if member.read(4) == elf.MAGIC or name.endswith(".so"):
                         with tempfile.TemporaryFile() as copy:  # seeking in a zip member is slow
@@ -110,6 +117,6 @@ def open_wheel(path: Path) -> Wheel:
         raise CheckError(
             f"{path} is not a whole wheel: {error}.", "Copy, download or build it again."
         ) from error
-    if "vllm/__init__.py" not in files:
+    if files.isdisjoint(("vllm/__init__.py", "vllm_ascend/__init__.py")):
         raise RequestError(f"{path} does not hold vLLM.", "Name a vLLM wheel or a result folder.")
     return Wheel(path, name, version, tags, files, metadata, wheel_file)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,6 @@ from vllm_forge.store.digest import tree_sha256
 from vllm_forge.wheels import repair, result
 from vllm_forge.wheels.checks import Check
 from vllm_forge.wheels.manifest import (
-    DepBuilt,
     File,
     Manifest,
     PatchApplied,
@@ -63,7 +63,7 @@ class CpuBuild(Build):
 
         self._built: dict[str, Path] = {}
         self._variants: tuple[VariantBuilt, ...] = ()
-        self.libraries = [dep.name for dep in work.deps]
+        self.libraries = {dep.name: partial(self._library, dep.name) for dep in work.deps}
         self.environment_summary = (
             f"Python {self._python.version}, GCC {self._toolchain.gcc}, torch {self._torch.version}"
         )
@@ -78,7 +78,7 @@ class CpuBuild(Build):
             "smoke_environment": self._bench and str(self._bench.dependencies.root),
         }
 
-    def compile_library(self, name: str) -> None:
+    def _library(self, name: str) -> None:
         self._built[name] = deps.build(
             self._ctx, name, self._sources[name], self._toolchain, self._env, self._built
         )
@@ -123,9 +123,7 @@ class CpuBuild(Build):
             lock=result.describe_lock(self.lock),
             variants=self._variants,
             onednn=plan.onednn,
-            deps=tuple(
-                DepBuilt(name=dep.name, commit=dep.commit, sha256=dep.sha256) for dep in work.deps
-            ),
+            deps=common.deps_built(work.deps),
             left_out=plan.left_out,
             requires=Requires(
                 cpu_flags=plan.variants[0].cpu_flags,

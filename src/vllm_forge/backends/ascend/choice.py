@@ -1,0 +1,114 @@
+"""Settle --kernels: compile the plugin with this host's CANN, or take its published wheel."""
+
+from __future__ import annotations
+
+import re
+import shutil
+
+from packaging.version import Version
+
+from vllm_forge import process
+from vllm_forge.backends.ascend import recipe
+from vllm_forge.backends.ascend.plugin import Plugin
+from vllm_forge.context import Context
+from vllm_forge.errors import HostError, RequestError
+from vllm_forge.host.cann import Cann
+from vllm_forge.matrix import stacks
+from vllm_forge.matrix.ascend import AscendRequest
+from vllm_forge.matrix.schema import Archive, Ascend
+from vllm_forge.wheels import policy
+
+_DOWNLOADS = "https://www.hiascend.com/cann/download"
+
+
+def _why_no_compile(ctx: Context, request: AscendRequest, cann: Cann | None) -> str | None:
+    if request.arch != ctx.host.arch:
+        return f"CANN compiles only for its own host, and this one is {ctx.host.arch}"
+    return None if cann else "this host has no CANN"
+
+
+def _why_no_wheel(request: AscendRequest) -> str | None:
+    if not request.target.prebuilt:
+        return f"no wheel of the plugin is published for {request.target.name}"
+    return "your own changes to the plugin have to be compiled" if request.changes_plugin else None
+
+
+def _refuse(ctx: Context, request: AscendRequest, no_compile: str, no_wheel: str | None) -> None:
+    """Raise unless the published wheel may stand in."""
+    if not no_wheel and ctx.settings.kernels != "source":
+        return
+    wanted = f"CANN {request.plugin.stack.cann}" if isinstance(request.plugin, Ascend) else "CANN"
+    raise HostError(
+        f"Cannot compile the plugin: {no_compile}."
+        + (f" Nor can it be taken prebuilt: {no_wheel}." if no_wheel else ""),
+        f"On an {request.arch} host, install {wanted} and NNAL from {_DOWNLOADS}; no NPU is "
+        f"needed, and --cann names an unusual folder. Or compile in upstream's CANN image: "
+        f"`containerfile --target {request.target.name}`.",
+    )
+
+
+def refuse_early(ctx: Context, request: AscendRequest, cann: Cann | None) -> None:
+    """All that can be refused before the plugin's source is fetched."""
+    no_wheel = _why_no_wheel(request)
+    if ctx.settings.kernels == "prebuilt" and no_wheel:
+        raise RequestError(f"--kernels prebuilt cannot be: {no_wheel}.", "Use --kernels source.")
+    if no_compile := _why_no_compile(ctx, request, cann):
+        _refuse(ctx, request, no_compile, no_wheel)
+
+
+def _check_compile(ctx: Context, request: AscendRequest, plugin: Plugin, cann: Cann) -> None:
+    stack, host = plugin.stack, ctx.host
+    if not stacks.cann_fits(cann.version, stack.cann):
+        raise HostError(
+            f"vllm-ascend {stack.plugin} needs CANN {stack.cann}; {cann.home} is {cann.version}.",
+            stacks.advice(
+                stack.vllm, lambda other: stacks.cann_fits(cann.version, other.stack.cann)
+            )
+            + " Or name another CANN with --cann, or take --kernels prebuilt for other hosts.",
+        )
+    if request.glibc and request.glibc < Version(host.glibc or "0"):
+        raise HostError(
+            f"A plugin compiled on this host's glibc {host.glibc} may not load on {request.glibc}.",
+            f"Compile on a host or in an image with glibc {request.glibc}.",
+        )
+    path = process.search_path()
+    if lacking := [name for name in recipe.load().host_tools if not shutil.which(name, path=path)]:
+        raise HostError(
+            f"The plugin's build needs {', '.join(lacking)} on PATH.", "Install that first."
+        )
+    if not re.fullmatch(r"[\w@%+=,./-]+", f"{ctx.store.root}{cann.home}"):
+        raise HostError(
+            f"The plugin's build scripts quote no paths, so neither {ctx.store.root} nor "
+            f"{cann.home} may hold a space or another special character.",
+            "Move the cache with VLLM_FORGE_CACHE.",
+        )
+
+
+def _check_wheel(request: AscendRequest, plugin: Plugin, wheel: Archive) -> None:
+    if (glibc := request.glibc) and glibc < Version(needed := policy.glibc(wheel.file)):
+        raise RequestError(
+            f"{wheel.file} needs glibc {needed}, not {glibc}.",
+            stacks.advice(plugin.stack.vllm, lambda other: Version(other.glibc) <= glibc)
+            + f" Or use --kernels source on a host with glibc {glibc}.",
+        )
+
+
+def kernels(
+    ctx: Context, request: AscendRequest, plugin: Plugin, python: str, cann: Cann | None
+) -> Cann | Archive:
+    """The CANN to compile with, or the wheel to take."""
+    asked, no_compile = ctx.settings.kernels, _why_no_compile(ctx, request, cann)
+    if asked != "prebuilt" and cann and not no_compile:
+        _check_compile(ctx, request, plugin, cann)
+        if asked == "auto":
+            ctx.chose("kernels", "source", f"{cann.home} has CANN {cann.version}")
+        return cann
+    if not (wheel := plugin.wheel_for(python, request.arch)):
+        why = f"{plugin.stack.plugin} has no published wheel for Python {python} on {request.arch}"
+        if no_compile and asked == "auto":
+            _refuse(ctx, request, no_compile, why)
+        raise RequestError(f"--kernels prebuilt cannot be: {why}.", "Use --kernels source.")
+    _check_wheel(request, plugin, wheel)
+    if asked == "auto":
+        ctx.chose("kernels", "prebuilt", f"the plugin's published wheel, since {no_compile}")
+    return wheel

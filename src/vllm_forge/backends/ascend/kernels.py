@@ -1,0 +1,100 @@
+"""Compile the plugin with CANN, by its own setup.py."""
+
+from __future__ import annotations
+
+import shutil
+import tarfile
+from pathlib import Path
+
+from vllm_forge import process
+from vllm_forge.backends import common
+from vllm_forge.backends.ascend import plugin, recipe
+from vllm_forge.backends.ascend.work import Work
+from vllm_forge.backends.protocol import Sources
+from vllm_forge.context import Context, Failure
+from vllm_forge.envs.uv import Venv
+from vllm_forge.errors import BuildError, HostError
+from vllm_forge.host import cann
+from vllm_forge.host.cann import Cann
+from vllm_forge.store.sync import sync
+from vllm_forge.wheels import repair
+
+_LEFTOVERS = ("build", "dist", ".deps", "csrc/build", "vllm_ascend/_cann_ops_custom/vendors")
+"""What an earlier build in the user's own folder leaves, perhaps for another chip."""
+
+
+def _lay_out(work: Work, sources: Sources, tree: Path) -> None:
+    """With its third-party sources where the build would otherwise download them to."""
+    sync(sources[plugin.NAME].path, tree)
+    for name in _LEFTOVERS:
+        shutil.rmtree(tree / name, ignore_errors=True)
+    for dep in work.deps:
+        source, place = sources[dep.name].path, tree / dep.pin.place
+        if not dep.path and (place.is_file() or (place / dep.pin.marker).is_file()):
+            continue  # a fork's own copy
+        if place.name.endswith(".tar.gz"):
+            place.parent.mkdir(parents=True, exist_ok=True)
+            with tarfile.open(place, "w:gz", compresslevel=1) as tar:
+                tar.add(source, place.name.removesuffix(".tar.gz"))
+        else:
+            shutil.rmtree(place, ignore_errors=True)
+            sync(source, place)
+
+
+def _environment(ctx: Context, work: Work, toolkit: Cann, venv: Venv, home: Path) -> dict[str, str]:
+    # The venv comes first, since setup.py asks the `python3` of PATH where torch-npu is.
+    env = cann.environment(toolkit, process.environment(path=[venv.bin]))
+    if not shutil.which("bisheng", path=env["PATH"]):
+        raise HostError(
+            f"{toolkit.script} does not put CANN's compiler, bisheng, on PATH.",
+            "Install the whole CANN toolkit, not only its run-time part.",
+        )
+    stubs = toolkit.home / f"{work.request.arch}-linux/devlib"  # they stand in for the driver
+    return env | {
+        "ASCEND_HOME_PATH": str(toolkit.home),
+        "LD_LIBRARY_PATH": ":".join(filter(None, [env.get("LD_LIBRARY_PATH"), str(stubs)])),
+        "SOC_VERSION": work.request.target.soc_version,
+        "COMPILE_CUSTOM_KERNELS": "1",
+        "MAX_JOBS": str(common.jobs(ctx, recipe.load().job_memory_mib)),
+        "SETUPTOOLS_SCM_PRETEND_VERSION": work.plugin_version,
+        "SOURCE_DATE_EPOCH": repair.EPOCH,
+        "TORCH_DEVICE_BACKEND_AUTOLOAD": "0",
+        # The build runs `git config --global`. Before 2.32, git heeds only HOME.
+        "HOME": str(home),
+        "GIT_CONFIG_GLOBAL": str(home / ".gitconfig"),
+        "GIT_CEILING_DIRECTORIES": str(home.parent),
+    }
+
+
+def wheel(
+    ctx: Context, work: Work, sources: Sources, toolkit: Cann, venv: Venv, cuda_torch: bool
+) -> Path:
+    request = work.request
+    keys = [sources[name].key for name in (plugin.NAME, *(dep.name for dep in work.deps))]
+    inputs = [keys, request.target.soc_version, toolkit.home, toolkit.version, venv]
+    # Kept until the wheel is whole, so that an interrupted build resumes.
+    folder = ctx.store.place("builds", inputs)
+    advice = f"The build is in {folder}; delete that to start afresh."
+
+    def make(out: Path) -> None:
+        tree, home, ready = folder / "source", folder / "home", folder / "ready"
+        env = _environment(ctx, work, toolkit, venv, home)
+        if cuda_torch:
+            env["Torch_ROOT"] = str(recipe.FOLDER / "torch")
+            env["FORGE_TORCH_ROOT"] = str(venv.site_packages / "torch")
+        number = ["--build-number", str(request.build_number)] if request.build_number else []
+        with ctx.store.locked(folder):
+            if not ready.exists():
+                home.mkdir(parents=True, exist_ok=True)
+                _lay_out(work, sources, tree)
+                ready.touch()
+            ctx.run(
+                [venv.python, "setup.py", "bdist_wheel", "--dist-dir", out, *number],
+                Failure(BuildError, "The plugin did not compile.", advice),
+                env=env,
+                cwd=tree,
+            )
+            shutil.rmtree(folder, ignore_errors=True)
+
+    named = [*inputs, work.plugin_version, request.build_number]
+    return next(ctx.store.entry("compiled", named, make).glob("*.whl"))

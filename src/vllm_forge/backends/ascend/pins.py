@@ -1,0 +1,118 @@
+"""Read what a source tree of vllm-ascend pins. Nothing in it is run."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.utils import canonicalize_name
+from packaging.version import InvalidVersion, Version
+
+from vllm_forge.errors import RequestError
+from vllm_forge.matrix import catalog, stacks
+from vllm_forge.matrix.schema import Stack
+
+_OLDEST_PYTHON = 10
+_BUILD_IMAGE = ".github/workflows/dockerfiles/Dockerfile.buildwheel.a2"
+_ADVICE = "Give --plugin the top folder of a whole vllm-ascend source, or an archive of it."
+_BRANCH = re.compile(r"^(?:if|elif|else|fi)\b", re.MULTILINE)
+
+
+def _text(tree: Path, name: str) -> str:
+    if not (tree / name).is_file():
+        raise RequestError(f"The plugin's source has no {name}.", _ADVICE)
+    return (tree / name).read_text(encoding="utf-8-sig", errors="replace")
+
+
+def _find(tree: Path, name: str, pattern: str, what: str) -> str:
+    if found := re.search(pattern, _text(tree, name), re.MULTILINE | re.ASCII):
+        return found[1]
+    raise RequestError(f"The plugin's {name} does not name {what}.", "Restore that line.")
+
+
+def _version(text: str, name: str) -> Version:
+    try:
+        return Version(text)
+    except InvalidVersion as error:
+        message = f"The plugin's {name} has {text!r} in place of a version."
+        raise RequestError(message, "Correct that line.") from error
+
+
+def requirements(tree: Path) -> list[Requirement]:
+    lines = (re.sub(r"(^|\s)#.*", "", line) for line in _text(tree, "requirements.txt").split("\n"))
+    try:
+        return [Requirement(line) for line in map(str.strip, lines) if line and line[:2] != "--"]
+    except InvalidRequirement as error:
+        message = f"Cannot read the plugin's requirements.txt:\n{error}"
+        raise RequestError(message, "Correct that line.") from error
+
+
+def exact_version(requirement: Requirement) -> str | None:
+    pins = (s.version for s in requirement.specifier if s.operator in ("==", "==="))
+    return next((version for version in pins if "*" not in version), None)
+
+
+def operators(script: str) -> dict[str, tuple[str, ...]]:
+    """What build_aclnn.sh builds, by kernel folder: each branch sets a list and a SOC_ARG."""
+    found = {}
+    for branch in _BRANCH.split(re.sub(r"(?m)(^|\s)#.*", "", script)):
+        folder = re.search(r'SOC_ARG="(\w+)"', branch)
+        listed = re.search(r'CUSTOM_OPS_ARRAY=\(([^)]*)\)|CUSTOM_OPS="([\w;]*)"', branch)
+        if folder and listed:
+            found[folder[1]] = tuple(sorted(set(re.findall(r"\w+", listed[1] or listed[2] or ""))))
+    return found
+
+
+def _torch_pair(tree: Path, vllm: str) -> tuple[str, str]:
+    pinned = {canonicalize_name(item.name): exact_version(item) for item in requirements(tree)}
+    torch, torch_npu = (pinned.get(canonicalize_name(name)) for name in ("torch", "torch-npu"))
+    if not (torch and torch_npu):
+        raise RequestError(
+            "The plugin's requirements.txt does not pin both torch and torch-npu.",
+            stacks.advice(vllm),
+        )
+    checked = re.search(
+        r'(?:VERSION_EQUAL|TORCH_REQUIRED_VERSION) "(\d+\.\d+\.\d+)', _text(tree, "CMakeLists.txt")
+    )
+    base = _version(torch, "requirements.txt").base_version
+    if _version(torch_npu, "requirements.txt").base_version != base:
+        problem = f"torch-npu {torch_npu} does not go with torch {torch}"
+    elif checked and checked[1] != base:
+        problem = f"it pins torch {torch}, and its CMakeLists.txt demands {checked[1]}"
+    else:
+        return base, torch_npu
+    raise RequestError(f"The plugin's pins do not match: {problem}.", stacks.advice(vllm))
+
+
+def read(tree: Path) -> Stack:
+    """The plugin's Dockerfile is the one place that names its vLLM, its CANN and its Python."""
+    built = operators(_text(tree, "csrc/build_aclnn.sh"))
+    if not built.keys() & {target.kernel_folder for target in catalog.ascend_targets().values()}:
+        raise RequestError("The plugin's csrc/build_aclnn.sh lists no operators.", _ADVICE)
+    tag = _find(tree, "Dockerfile", r'^ARG VLLM_TAG="?([^\s"]+)', "its vLLM release in VLLM_TAG")
+    vllm = _version(tag, "Dockerfile").public
+    plugin = vllm  # a checkout keeps its base release
+    if (tree / "PKG-INFO").is_file():
+        plugin = _find(tree, "PKG-INFO", r"^Version: *(\S+)", "its version")
+    newest = int(_find(tree, "Dockerfile", r"^FROM .*-py3\.(\d\d)\b", "a CANN image's Python"))
+    cann = _find(tree, "Dockerfile", r"^FROM .*cann:(\d+\.\d+(\.\d+)?)", "a CANN image")
+    # The image that upstream builds its wheels in can lag; the one that it serves from cannot.
+    is_current = (tree / _BUILD_IMAGE).is_file() and f":{cann}" in _text(tree, _BUILD_IMAGE)
+    recipe = _BUILD_IMAGE if is_current else "Dockerfile"
+    image = _find(tree, recipe, r"^FROM +([\w./:@${}-]+)", "an image")
+    torch, torch_npu = _torch_pair(tree, vllm)
+    on_ai_cpu = {path.parent.name for path in tree.glob("csrc/*/*/op_kernel_aicpu")}
+    return Stack(
+        plugin=_version(plugin, "PKG-INFO").public,
+        vllm=vllm,
+        torch=torch,
+        torch_npu=torch_npu,
+        cann=cann,
+        pythons=tuple(
+            f"3.{minor}" for minor in range(_OLDEST_PYTHON, max(newest, _OLDEST_PYTHON) + 1)
+        ),
+        image=image.replace("-910b-", "-{chip}-").replace("${PY_VERSION}", "{python}"),
+        operators=built,
+        ai_cpu_operators=tuple(sorted(on_ai_cpu.intersection(sum(built.values(), ())))),
+    )

@@ -1,0 +1,123 @@
+"""All that is settled about an Ascend build before its environment is made."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from packaging.version import Version
+
+from vllm_forge.backends.ascend import choice, plugin, recipe
+from vllm_forge.backends.ascend.plugin import Plugin
+from vllm_forge.context import Context
+from vllm_forge.envs import python
+from vllm_forge.host.cann import Cann
+from vllm_forge.matrix import catalog, options
+from vllm_forge.matrix.ascend import OLDEST_GLIBC, AscendRequest
+from vllm_forge.matrix.schema import Archive, Release, Target
+from vllm_forge.smoke import bench
+from vllm_forge.sources import archive, deps, patches
+from vllm_forge.sources.patches import Patch
+from vllm_forge.wheels import policy
+
+
+@dataclass(frozen=True)
+class Work:
+    request: AscendRequest
+    plugin: Plugin
+    vllm: Archive
+    patches: list[Patch]
+    python: python.Choice
+    kernels: Cann | Archive
+    """The CANN that compiles the plugin, or the plugin's published wheel."""
+    deps: list[deps.Dep]
+    machine: Target
+    """The hosts' architecture, and the glibc that the lock is for."""
+
+    @property
+    def version(self) -> str:
+        """Of the vLLM wheel. `empty` is upstream's word for no device."""
+        own = options.own_label(self.request.local_version, [p.sha256 for p in self.patches])
+        return f"{self.plugin.stack.vllm}+{'.'.join(['empty', *own])}"
+
+    @property
+    def plugin_version(self) -> str:
+        changes = [self.plugin.origin.sha256] if self.plugin.origin.path else []
+        changes += [patch.sha256 for patch in self.plugin.patches]
+        changes += [dep.identity for dep in self.deps if dep.identity != _pinned(dep)]
+        own = options.own_label(self.request.local_version, changes) if changes else []
+        return "+".join([self.plugin.stack.plugin, *own])
+
+    @property
+    def operators(self) -> tuple[str, ...]:
+        return self.plugin.stack.operators.get(self.request.target.kernel_folder, ())
+
+    @property
+    def too_new(self) -> list[str]:
+        """The optional requirements that have no wheel for the lock's glibc."""
+        return _release(self.plugin).too_new_for(self.machine.lock_glibc)
+
+    @property
+    def left_out(self) -> dict[str, str]:
+        losses = catalog.defaults().losses
+        return {
+            name: losses[name] for name in (*recipe.load().drop, *self.too_new) if name in losses
+        }
+
+    @property
+    def folder(self) -> str:
+        """The result's name under dist/<target>/. Only the same request gives the same name."""
+        request, stack = self.request, self.plugin.stack
+        words = [self.version, *([str(request.build_number)] if request.build_number else [])]
+        words.append(request.arch)
+        if self.python.minor != python.default(stack.pythons):
+            words.append("py" + self.python.minor.replace(".", ""))
+        if Version(self.machine.lock_glibc) < Version(self.plugin.listed.glibc):
+            words.append("glibc" + self.machine.lock_glibc.replace(".", ""))
+        if self.plugin_version != stack.vllm:
+            words.append(f"plugin{self.plugin_version}")
+        return "-".join([*words, *["prebuilt"] * isinstance(self.kernels, Archive)])
+
+
+def _pinned(dep: deps.Dep) -> str:
+    return deps.Dep(dep.name, dep.pin).identity
+
+
+def _release(chosen: Plugin) -> Release:
+    found = catalog.release(chosen.stack.vllm) or catalog.release(chosen.listed.stack.vllm)
+    assert found is not None
+    return found
+
+
+def _lock_glibc(
+    ctx: Context, request: AscendRequest, chosen: Plugin, kernels: Cann | Archive
+) -> str:
+    """A lock for one glibc installs on every later one, so two locks serve all hosts."""
+    usual = chosen.listed.glibc
+    if isinstance(kernels, Archive):
+        floor, hosts = policy.glibc(kernels.file), request.glibc or Version(usual)
+    else:
+        floor, hosts = OLDEST_GLIBC, request.glibc or Version(ctx.host.glibc or usual)
+    return max(floor, usual if hosts >= Version(usual) else OLDEST_GLIBC, key=Version)
+
+
+def settle(ctx: Context, request: AscendRequest, found: Cann | None) -> Work:
+    bench.check_model(ctx)
+    choice.refuse_early(ctx, request, found)
+    changes = [patches.read(path, "user") for path in request.patches]
+    chosen = plugin.settle(ctx, request)
+    stack, listed = chosen.stack, catalog.release(chosen.stack.vllm)
+    interpreter = python.choose(ctx, stack.pythons)
+    kernels = choice.kernels(ctx, request, chosen, interpreter.minor, found)
+    compiles = isinstance(kernels, Cann) and request.target.kernel_folder in stack.operators
+    pins = chosen.listed.deps if compiles else {}
+    supplied = options.deps(ctx.settings.dep, f"This build of {request.target.name}", pins)
+    return Work(
+        request=request,
+        plugin=chosen,
+        vllm=listed.source if listed else archive.published(ctx, "vllm", stack.vllm)[0],
+        patches=changes,
+        python=interpreter,
+        kernels=kernels,
+        deps=[deps.settle(name, pin, supplied.get(name)) for name, pin in pins.items()],
+        machine=catalog.machine(request.arch, _lock_glibc(ctx, request, chosen, kernels)),
+    )

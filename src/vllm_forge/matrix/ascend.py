@@ -1,0 +1,137 @@
+"""The Request for an Ascend target, checked against the matrix before any work."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from packaging.version import InvalidVersion, Version
+
+from vllm_forge.errors import RequestError, invalid_choice
+from vllm_forge.host.cpu import Host
+from vllm_forge.matrix import catalog, options, stacks
+from vllm_forge.matrix.schema import Ascend, AscendTarget, Stack
+from vllm_forge.settings import Settings
+
+OLDEST_GLIBC = "2.28"
+"""That of torch's wheels."""
+
+
+@dataclass(frozen=True)
+class AscendRequest:
+    target: AscendTarget
+    arch: str
+    plugin: Ascend | Version | Path
+    """A listed stack, another release, or the user's own source."""
+    vllm: Version | None
+    cann: str | None
+    glibc: Version | None
+    python: str | None
+    patches: tuple[Path, ...]
+    plugin_patches: tuple[Path, ...]
+    local_version: str | None
+    build_number: int | None
+
+    @property
+    def changes_plugin(self) -> bool:
+        return isinstance(self.plugin, Path) or bool(self.plugin_patches)
+
+
+def from_settings(settings: Settings, host: Host) -> AscendRequest:
+    target = catalog.ascend_targets()[settings.target or ""]
+    options.refuse(settings, target.name, "isa", "onednn", "emulate")
+    if (arch := settings.arch or host.arch) not in target.arches:
+        raise invalid_choice(f"architecture for {target.name}", arch, target.arches)
+    vllm = _release("vLLM", settings.vllm) if settings.vllm else None
+    cann, _ = cann_option(settings)
+    label = options.local_version(settings.local_version)
+    if label and "cpu" in label:
+        raise RequestError(
+            f"With {label} in its version, vLLM would take itself for a CPU build.",
+            "Choose a --local-version without the letters `cpu`.",
+        )
+    request = AscendRequest(
+        target=target,
+        arch=arch,
+        plugin=_plugin(settings.plugin, vllm, cann),
+        vllm=vllm,
+        cann=cann,
+        glibc=options.glibc(settings.glibc, target.name, OLDEST_GLIBC) if settings.glibc else None,
+        python=settings.python,
+        patches=tuple(options.patch_files(settings.patch)),
+        plugin_patches=tuple(options.patch_files(settings.plugin_patch, "--plugin-patch")),
+        local_version=label,
+        build_number=settings.build_number,
+    )
+    if isinstance(request.plugin, Ascend) and not request.plugin_patches:
+        match(request, request.plugin.stack)
+    return request
+
+
+def cann_option(settings: Settings) -> tuple[str | None, Path | None]:
+    """--cann as a version, or else as a folder."""
+    if (text := settings.cann) is None:
+        return None, None
+    if re.fullmatch(r"\d+\.\d+[\w.-]*", text, re.ASCII):
+        return (f"{text}.0" if text.count(".") == 1 else text), None
+    if not (folder := options.user_path(text)).is_dir():
+        raise RequestError(
+            f"{text!r} is neither a CANN version nor a folder.",
+            "Give --cann a version such as 9.1.0, or the folder that holds CANN's set_env.sh.",
+        )
+    return None, folder
+
+
+def _release(project: str, text: str) -> Version:
+    try:
+        version = Version(text)
+    except InvalidVersion as error:
+        raise RequestError(f"{text!r} is not a release number.", stacks.advice(None)) from error
+    refuse_if_too_old(project, version)
+    return version
+
+
+def refuse_if_too_old(project: str, version: Version) -> None:
+    defaults = catalog.defaults()
+    if Version(version.base_version) < Version(defaults.oldest_plugin):
+        raise RequestError(
+            f"{project} {version} is too old for Ascend. {defaults.why_not_older_plugin}",
+            stacks.advice(None),
+        )
+
+
+def _plugin(text: str | None, vllm: Version | None, cann: str | None) -> Ascend | Version | Path:
+    if text is None and vllm is None and cann:
+        return stacks.nearest(None, lambda listed: stacks.cann_fits(cann, listed.stack.cann))
+    if text is None:
+        return stacks.nearest(str(vllm) if vllm else None)
+    if not re.fullmatch(r"v?\d+(\.\d+)+((rc|\.post)\d+)*", text):
+        if not (path := options.user_path(text)).exists():
+            raise RequestError(
+                f"{text!r} is neither a release of vllm-ascend nor a path.",
+                "Give --plugin a version such as 0.23.0.post1, a source folder or an archive.",
+            )
+        return path
+    version = _release("vllm-ascend", text)
+    return next((s for s in catalog.stacks() if Version(s.stack.plugin) == version), version)
+
+
+def match(request: AscendRequest, stack: Stack) -> None:
+    """Refuse what does not go with the plugin."""
+    plugin, cann, python = f"vllm-ascend {stack.plugin}", request.cann, request.python
+    if request.vllm and request.vllm != Version(stack.vllm):
+        raise RequestError(
+            f"{plugin} is for vLLM {stack.vllm}, not {request.vllm}.",
+            f"{stacks.advice(str(request.vllm))} --plugin takes any other release of the plugin.",
+        )
+    if cann and not stacks.cann_fits(cann, stack.cann):
+        raise RequestError(
+            f"{plugin} needs CANN {stack.cann}, not {cann}.",
+            stacks.advice(stack.vllm, lambda other: stacks.cann_fits(cann, other.stack.cann)),
+        )
+    if python and python not in stack.pythons:
+        raise RequestError(
+            f"{plugin} runs on Python {', '.join(stack.pythons)}, not {python}.",
+            stacks.advice(stack.vllm, lambda other: python in other.stack.pythons),
+        )
