@@ -16,6 +16,7 @@ from vllm_forge.context import Context
 from vllm_forge.envs import toolchain as toolchains
 from vllm_forge.matrix import catalog, request
 from vllm_forge.matrix.schema import Archive, Steering
+from vllm_forge.sources import archive, tree
 from vllm_forge.store.download import download
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -52,14 +53,36 @@ def context():
     return lambda **flags: Context(settings.load(flags), Plain())
 
 
-@pytest.fixture(scope="session")
-def warm_cache(tmp_path_factory):
+def sharing_downloads(cache):
     """A cache of the tests' own, which shares only its downloads with the user's."""
-    cache = tmp_path_factory.mktemp("warm cache")
     for shared in ("downloads", "uv"):
         (USERS.cache / shared).mkdir(parents=True, exist_ok=True)
         (cache / shared).symlink_to(USERS.cache / shared)
     return cache
+
+
+@pytest.fixture(scope="session")
+def warm_cache(tmp_path_factory):
+    return sharing_downloads(tmp_path_factory.mktemp("warm cache"))
+
+
+@pytest.fixture(scope="session")
+def ascend_cache(tmp_path_factory):
+    """Without a space in its path, which the plugin's scripts cannot take."""
+    return sharing_downloads(tmp_path_factory.mktemp("ascend"))
+
+
+@pytest.fixture(scope="session")
+def plugin_source(ascend_cache):
+    """The real source of a listed plugin release."""
+    ctx = Context(USERS.model_copy(update={"cache": ascend_cache}), Plain())
+
+    def get(version):
+        pinned = catalog.release(version).ascend.source
+        origin = tree.Source(archive.fetch(ctx, "vllm-ascend", pinned), pinned.sha256)
+        return tree.prepare(ctx, origin, []).path
+
+    return get
 
 
 @pytest.fixture(scope="session")

@@ -28,6 +28,8 @@ ARM = ("--target", "cpu-aarch64", "--onednn", "source")
         (["build", *ARM[:3], "none", "--dep", "acl=."], "no use for --dep"),
         (["build", *X86, "--onednn", "none"], "auto, prebuilt"),
         (["build", *X86, "--glibc", "2.17"], "2.28"),
+        (["build", *X86, "--kernels", "source"], "does not apply"),
+        (["build", *X86, "--arch", "aarch64"], "x86_64"),
         (["build", *X86, "--python", "3.9"], "3.11, 3.12, 3.13"),
         (["build", *X86, "--env", "poetry"], "'pyenv', 'conda' or 'system'"),
         (["build", *X86, "--smoke", "all"], "'generate' or 'serve'"),
@@ -84,12 +86,13 @@ def test_help_describes_a_task_and_does_not_run_it(either, words):
 
 def test_list_names_every_task(either):
     listed = either("--list").stdout.split()
-    assert {"targets", "plan", "env", "build", "audit", "smoke"} <= set(listed)
+    assert {"targets", "plan", "env", "build", "containerfile", "audit", "smoke"} <= set(listed)
 
 
 def test_targets(either):
     rows = {row["name"]: row for row in json.loads(either("targets", "--json").stdout)["targets"]}
     assert rows["cpu-x86"]["isa"] == ["all", "avx2", "avx512", "avx512-amx", "native"]
+    assert rows["ascend-310p"]["kernels"] == ["auto", "source"]
     assert "manylinux_2_28_x86_64" in either("targets").stdout
 
 

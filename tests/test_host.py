@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from vllm_forge.backends.cpu.backend import CpuBackend
+from vllm_forge.backends import common
 from vllm_forge.errors import CheckError
 from vllm_forge.host import resources
 from vllm_forge.host.cpu import Host, parse_cpuinfo
@@ -68,8 +68,8 @@ def test_jobs_are_capped_by_memory(context, monkeypatch, cores, gib, jobs):
     monkeypatch.setattr(resources, "cores", lambda: cores)
     monkeypatch.setattr(resources, "free_memory", lambda: gib * GIB)
     ctx = context()
-    assert (CpuBackend(X86).jobs(ctx), ctx.choices["jobs"]) == (jobs, str(jobs))
-    assert CpuBackend(X86).jobs(context(jobs="99")) == 99
+    assert (common.jobs(ctx, 2560), ctx.choices["jobs"]) == (jobs, str(jobs))
+    assert common.jobs(context(jobs="99"), 2560) == 99
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ import pytest
 from conftest import ROOT
 from uv import find_uv_bin
 
-from vllm_forge.store.digest import tree_hashes
+from vllm_forge.store.digest import tree_sha256
 
 
 @pytest.mark.toolchain
@@ -21,7 +21,7 @@ def test_the_wheel_holds_the_data_and_runs_elsewhere(tmp_path):
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         wheel.extractall(tmp_path / "site")
     for folder in ("build_matrix", "patches", "recipes"):
-        assert tree_hashes(tmp_path / "site/vllm_forge/_data" / folder) == tree_hashes(
+        assert tree_sha256(tmp_path / "site/vllm_forge/_data" / folder) == tree_sha256(
             ROOT / folder
         )
     code = "import sys, vllm_forge.data as d; print(d.MATRIX, file=sys.stderr)\n"

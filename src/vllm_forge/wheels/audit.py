@@ -55,6 +55,7 @@ class Audit:
     def elf(self) -> Iterator[str]:
         libraries = self.wheel.libraries
         bundled = {posixpath.basename(name) for name in libraries}
+        bundled -= {name for name in bundled if any(fnmatchcase(name, p) for p in self.provided)}
         for name, library in libraries.items():
             folder, base = posixpath.split(name)
             if any(fnmatchcase(base, pattern) for pattern in _ONLY_ONE_COPY):
@@ -129,7 +130,7 @@ class Audit:
 def outcome(part: Callable[[], Iterator[str]]) -> Check:
     """The check that `part` is named for. It yields the problems that it finds."""
     try:
-        problems = list(part())
+        problems = list(dict.fromkeys(part()))
     except (*DAMAGE, WheelError, AuditwheelError, ValueError, RuntimeError) as error:
         problems = [str(error)]
     reason = "; ".join(problems[:_PROBLEMS_SHOWN]) or None

@@ -81,7 +81,7 @@ class PluginAudit:
 
 
 @dataclass
-class _SetAudit:
+class SetAudit:
     vllm: Wheel
     plugin: Wheel
     target: AscendTarget
@@ -157,7 +157,7 @@ def audit(
     """Hold both wheels and the lock against what `record` says of them."""
     (vllm, plugin), built = wheels, record.plugin
     assert built is not None
-    whole = _SetAudit(vllm, plugin, target, record, uv.pins(lock))
+    whole = SetAudit(vllm, plugin, target, record, uv.pins(lock))
     return [
         *wheel_audit.audit(vllm, None, expected_files),
         *PluginAudit(plugin, target, built.operators, built.ai_cpu_operators).checks(),
