@@ -57,9 +57,7 @@ def own_deps(version):
 def test_a_listed_stack_is_what_its_source_pins(plugin_source, listed):
     tree, stack = plugin_source(listed.stack.plugin), listed.stack
     assert pins.read(tree) == stack
-    recipes = "".join(path.read_text() for path in tree.glob("csrc/cmake/third_party/*.cmake"))
-    for pin in listed.deps.values():
-        assert str(pin).partition("@")[0] in recipes + (tree / ".gitmodules").read_text()
+    assert pins.third_party(tree) == listed.deps
     for arch in ("x86_64", "aarch64"):
         locked = uv.pins(catalog.ascend_lock(stack.plugin, arch).read_text())
         assert (locked["torch"].version, locked["torch-npu"].version) == (
@@ -85,6 +83,11 @@ def test_operators_are_read_in_both_of_upstreams_forms(wanted, as_array):
         listed = array if as_array else f'CUSTOM_OPS="{";".join(names)};"'
         script += f'elif true; then\n    {listed}\n    SOC_ARG="{folder}"\n'
     assert {k: set(v) for k, v in pins.operators(script + "fi\n").items()} == wanted
+
+
+def test_a_checkout_without_its_submodule_gets_the_commit_that_it_names(fork, plugin_source):
+    shutil.copy(plugin_source("0.23.0") / ".gitmodules", fork)
+    assert pins.third_party(fork)["catlass"].commit.startswith("41bf90da")
 
 
 def test_a_fork_saved_on_windows_pins_the_same(fork):

@@ -11,6 +11,11 @@ from pathlib import Path
 import pytest
 from support.wheels import repack
 
+from vllm_forge.envs import python
+from vllm_forge.matrix import catalog
+from vllm_forge.smoke import ascend, bench, levels, sandbox
+from vllm_forge.wheels.wheel import open_wheel
+
 pytestmark = [pytest.mark.result, pytest.mark.usefixtures("users_cache")]
 
 RESULT = Path(os.environ.get("FORGE_TEST_RESULT", "")).absolute()
@@ -116,6 +121,29 @@ def test_a_model_that_generates_wrong_tokens(smoke):
     code, found = smoke(replace={RUNNER: (LOGITS, LOGITS + b".roll(1, -1)")})
     assert (code, list(found["failed"])) == (6, ["generate.avx2"])
     assert "serve.health" in found["not_run"]
+
+
+@pytest.mark.parametrize(("change", "status"), [(b"", "passed"), (b" * 1.2", "failed")])
+def test_the_float16_comparison_that_an_npu_gets(context, tmp_path, change, status):
+    def edit(files):
+        files[RUNNER] = files[RUNNER].replace(LOGITS, LOGITS + change)
+
+    ctx, target = context(smoke="generate"), catalog.targets()["cpu-x86"]
+    interpreter = python.provide(ctx, python.choose(ctx, ["3.12"]))
+    scope, lock = levels.scope(ctx, target, target.variants), RESULT / "requirements.lock"
+    ready = bench.prepare(ctx, target, scope, interpreter, lock.read_text())
+    wheel = open_wheel(repack(next(RESULT.glob("*.whl")), tmp_path, edit))
+    with sandbox.install(ctx, ready, [wheel]) as box:
+        (check,) = box.run_checks(
+            "check_generate",
+            {"generate": "generate"},
+            # Log probabilities would otherwise need a compiler.
+            {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "TORCH_COMPILE_DISABLE": "1"},
+            reference=box.reference,
+            engine=sandbox.ENGINE | {"dtype": "float16"},
+            tolerance=ascend.TOLERANCE,
+        )
+    assert (check.status, "at step" in str(check.reason)) == (status, status == "failed")
 
 
 def test_a_server_that_does_not_start(smoke):

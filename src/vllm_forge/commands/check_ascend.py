@@ -66,7 +66,7 @@ def smoke(ctx: Context, subject: Subject) -> dict[str, Any]:
     bench.check_model(ctx)
     choice = python.choose(ctx, [needs.python])
     machine, device = catalog.machine(record.arch, needs.lock_glibc), ascend.device(ctx)
-    trial = Trial(ctx, target, machine, device, needs.cann or "", record.torch, record.unresolved)
+    trial = Trial(ctx, target, machine, device, needs.cann or "", record.unresolved)
     done = _audit(ctx, subject, target)
     with ctx.stage("environment"):
         runs = trial.scope.runs("kernels")

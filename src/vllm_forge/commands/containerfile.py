@@ -77,9 +77,9 @@ def containerfile(ctx: Context) -> dict[str, Any]:
         )
     request = ascend.from_settings(ctx.settings, ctx.host)
     target, chosen = request.target, plugin.settle(ctx, request)
-    own_deps = options.deps(ctx.settings.dep, target.name, chosen.listed.deps)
+    own_deps = options.deps(ctx.settings.dep, target.name, chosen.deps)
     for name, path in own_deps.items():  # a mistake costs less here than inside the image
-        deps.settle(name, chosen.listed.deps[name], path)
+        deps.settle(name, chosen.deps[name], path)
     for path in request.patches:
         patches.read(path, "user")
     minor = request.python or python.default(chosen.stack.pythons)

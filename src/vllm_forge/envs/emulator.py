@@ -83,5 +83,13 @@ def prepare(ctx: Context, target: Target, python: Python, cpu: str) -> Emulator:
     qemu_lock, system_lock = locks(ctx, target)
     qemu = conda.prefix(ctx, qemu_lock, "emulator") / f"bin/qemu-execve-{target.arch}"
     system = conda.prefix(ctx, system_lock, "emulated system") / target.compiler / "sysroot"
-    guest = for_arch(ctx, python, target.arch) / f"bin/python{python.minor}"
-    return Emulator((str(qemu), "-cpu", cpu, "-L", str(system)), guest)
+    guest = for_arch(ctx, python, target.arch)
+
+    def link(folder: Path) -> None:
+        """The emulated system is a bare glibc, and manylinux wheels expect these two of it."""
+        for name in ("libstdc++.so.6", "libgcc_s.so.1"):
+            (folder / name).symlink_to(guest / "lib" / name)
+
+    libraries = f"LD_LIBRARY_PATH={ctx.store.entry('emulated', guest, link)}"
+    command = (str(qemu), "-cpu", cpu, "-L", str(system), "-E", libraries)
+    return Emulator(command, guest / f"bin/python{python.minor}")

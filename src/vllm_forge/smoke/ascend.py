@@ -24,15 +24,11 @@ from vllm_forge.wheels.checks import Check
 from vllm_forge.wheels.wheel import Wheel
 
 PLATFORM, OPERATOR, GENERATE = "kernels.platform", "kernels.operator", "generate.npu"
-CUDA_TORCH = (
-    "the lock has torch's CUDA build, which torch-npu refuses to run beside; "
-    "build again with VLLM_FORGE_TORCH_INDEX set to an index of its CPU builds"
-)
 _ENGINE = {"dtype": "float16", "max_model_len": 256, "gpu_memory_utilization": 0.5}
 """float16 is the one dtype that every chip has."""
 _USERS_OWN = ("ASCEND_RT_VISIBLE_DEVICES", "LD_LIBRARY_PATH")
 """They choose the card, and find the driver's libraries in a container."""
-_TOLERANCE = 0.1
+TOLERANCE = 0.1
 """How far float16 may move a log probability from transformers' float32."""
 
 
@@ -129,6 +125,6 @@ def smoke(
                 env | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"},
                 reference=box.reference,
                 engine=_ENGINE,
-                tolerance=_TOLERANCE,
+                tolerance=TOLERANCE,
             )
     return done + levels.ran_on(later, scope, f"Ascend {found.chips[0].name}")

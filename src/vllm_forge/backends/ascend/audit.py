@@ -61,6 +61,8 @@ class PluginAudit:
 
     def operators(self) -> Iterator[str]:
         held = {name for folder, name in self._kernels() if folder == self.target.kernel_folder}
+        # A few kernels' folders add one of these to their operator's name.
+        held |= {name.removeprefix("vllm_ascend_").removesuffix("_apt") for name in held}
         wanted, patterns = set(self.wanted or ()), ["vllm_ascend/vllm_ascend_C*.so"]
         if missing := sorted(wanted - set(self.on_ai_cpu) - held):
             yield f"{len(missing)} of its {len(wanted)} operators have no kernels: {some(missing)}"

@@ -55,8 +55,8 @@ class AscendBuild(Build):
 
         whole = audit.complete(self._unresolved)
         verdicts.judge([whole], ["audit.*"] if ctx.settings.require_smoke else ())
-        for limit in filter(None, (whole.reason, ascend.CUDA_TORCH if is_cuda else None)):
-            ctx.reporter.warn(limit)
+        if whole.reason:
+            ctx.reporter.warn(whole.reason)
         self._venv = None
         if isinstance(work.kernels, Cann):
             if "torch-npu" not in pins:
@@ -66,9 +66,7 @@ class AscendBuild(Build):
                     "Set VLLM_FORGE_ASCEND_INDEX to one that does.",
                 )
             self._venv = runtime.dependencies(ctx, self._python, work.machine, self.lock)
-        self._trial = trial.Trial(
-            ctx, target, work.machine, device, stack.cann, self._torch, self._unresolved
-        )
+        self._trial = trial.Trial(ctx, target, work.machine, device, stack.cann, self._unresolved)
         self._trial.refuse_if_out_of_reach()
         self._bench = self._trial.prepare(self._python, self.lock)
         self.libraries = {}

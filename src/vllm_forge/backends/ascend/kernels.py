@@ -30,8 +30,6 @@ def _lay_out(work: Work, sources: Sources, tree: Path) -> None:
         shutil.rmtree(tree / name, ignore_errors=True)
     for dep in work.deps:
         source, place = sources[dep.name].path, tree / dep.pin.place
-        if not dep.path and (place.is_file() or (place / dep.pin.marker).is_file()):
-            continue  # a fork's own copy
         if place.name.endswith(".tar.gz"):
             place.parent.mkdir(parents=True, exist_ok=True)
             with tarfile.open(place, "w:gz", compresslevel=1) as tar:

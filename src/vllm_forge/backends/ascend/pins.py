@@ -11,7 +11,7 @@ from packaging.version import InvalidVersion, Version
 
 from vllm_forge.errors import RequestError
 from vllm_forge.matrix import catalog, stacks
-from vllm_forge.matrix.schema import Stack
+from vllm_forge.matrix.schema import GitPin, Pin, Stack
 
 _OLDEST_PYTHON = 10
 _BUILD_IMAGE = ".github/workflows/dockerfiles/Dockerfile.buildwheel.a2"
@@ -83,6 +83,23 @@ def _torch_pair(tree: Path, vllm: str) -> tuple[str, str]:
     else:
         return base, torch_npu
     raise RequestError(f"The plugin's pins do not match: {problem}.", stacks.advice(vllm))
+
+
+def third_party(tree: Path) -> dict[str, Pin]:
+    """Of the listed stacks' third-party sources, those that this tree's build would download."""
+    recipes = tree.glob("csrc/cmake/third_party/*.cmake")
+    named = "".join(path.read_text(encoding="utf-8", errors="replace") for path in recipes)
+    modules = _text(tree, ".gitmodules") if (tree / ".gitmodules").is_file() else ""
+    needed: dict[str, Pin] = {}
+    for name, pin in (item for listed in catalog.stacks() for item in listed.deps.items()):
+        if (tree / pin.place).is_file() or (tree / pin.place / pin.marker).is_file():
+            continue
+        if isinstance(pin, GitPin) and pin.place in modules:
+            own = re.search(r"(?m)^\s*commit *= *([0-9a-f]{40})\b", modules)
+            needed[name] = pin.model_copy(update={"commit": own[1]}) if own else pin
+        elif str(pin) in named:
+            needed[name] = pin
+    return needed
 
 
 def read(tree: Path) -> Stack:

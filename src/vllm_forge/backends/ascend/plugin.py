@@ -11,9 +11,9 @@ from packaging.version import Version
 from vllm_forge.backends.ascend import pins
 from vllm_forge.context import Context
 from vllm_forge.errors import RequestError
-from vllm_forge.matrix import ascend, stacks
+from vllm_forge.matrix import ascend, catalog, stacks
 from vllm_forge.matrix.ascend import AscendRequest
-from vllm_forge.matrix.schema import Archive, Ascend, Stack
+from vllm_forge.matrix.schema import Archive, Ascend, Pin, Stack
 from vllm_forge.sources import archive, patches, tree
 from vllm_forge.sources.patches import Patch
 from vllm_forge.store.digest import file_sha256, tree_sha256
@@ -42,8 +42,9 @@ class Plugin:
     patches: list[Patch]
     stack: Stack
     wheels: tuple[Archive, ...]
+    deps: dict[str, Pin]
     listed: Ascend
-    """The nearest listed stack, whose third-party sources and lock it takes."""
+    """Its own listed stack or the next one, whose glibc and tested pins it takes."""
 
     def wheel_for(self, python: str, arch: str) -> Archive | None:
         name = "cp" + python.replace(".", "")
@@ -78,9 +79,12 @@ def settle(ctx: Context, request: AscendRequest) -> Plugin:
             source, wheels = archive.published(ctx, NAME, str(asked))
         origin = Origin(source.file, source.sha256, source)
     if isinstance(asked, Ascend) and not changes:
-        return Plugin(origin, changes, asked.stack, asked.wheels, asked)
-    stack = pins.read(tree.prepare(ctx, origin.fetch(ctx), changes).path)
+        return Plugin(origin, changes, asked.stack, asked.wheels, asked.deps, asked)
+    source_tree = tree.prepare(ctx, origin.fetch(ctx), changes).path
+    stack = pins.read(source_tree)
     ascend.refuse_if_too_old(NAME, Version(stack.plugin))
     ascend.match(request, stack)
     ctx.reporter.note(f"the plugin's source pins {stacks.describe(stack)}")
-    return Plugin(origin, changes, stack, tuple(wheels), stacks.nearest(stack.vllm))
+    later = (each for each in catalog.stacks() if Version(each.stack.vllm) >= Version(stack.vllm))
+    listed = next(later, catalog.stacks()[-1])
+    return Plugin(origin, changes, stack, tuple(wheels), pins.third_party(source_tree), listed)

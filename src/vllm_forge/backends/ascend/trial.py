@@ -10,7 +10,6 @@ from vllm_forge.matrix.schema import AscendTarget, Target
 from vllm_forge.smoke import ascend, bench, levels, verdicts
 from vllm_forge.smoke.bench import Bench
 from vllm_forge.wheels.checks import Check
-from vllm_forge.wheels.manifest import TorchUsed
 from vllm_forge.wheels.wheel import Wheel
 
 
@@ -22,16 +21,12 @@ class Trial:
         machine: Target,
         device: ascend.Device,
         cann: str,
-        torch: TorchUsed | None = None,
         unresolved: Sequence[str] = (),
     ) -> None:
-        """The last two are known only once the lock is."""
+        """`unresolved` is known only once the lock is."""
         self._ctx, self._target, self._machine, self._device = ctx, target, machine, device
-        no_device = device.obstacle(target, cann)
-        if not no_device and torch and torch.flavour == "cuda":
-            no_device = ascend.CUDA_TORCH
         lacking = f"the lock lacks {', '.join(unresolved)}" if unresolved else None
-        self._reach = ascend.reach(ctx, machine, no_device, lacking)
+        self._reach = ascend.reach(ctx, machine, device.obstacle(target, cann), lacking)
         self.scope = self._reach.scope
         self.required = ascend.required(ctx, target, device)
 

@@ -109,7 +109,7 @@ def settle(ctx: Context, request: AscendRequest, found: Cann | None) -> Work:
     interpreter = python.choose(ctx, stack.pythons)
     kernels = choice.kernels(ctx, request, chosen, interpreter.minor, found)
     compiles = isinstance(kernels, Cann) and request.target.kernel_folder in stack.operators
-    pins = chosen.listed.deps if compiles else {}
+    pins = chosen.deps if compiles else {}
     supplied = options.deps(ctx.settings.dep, f"This build of {request.target.name}", pins)
     return Work(
         request=request,

@@ -1,6 +1,7 @@
 """Write what transformers generates from a model in float32. With no model, make a tiny Llama."""
 
 import json
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -76,4 +77,6 @@ def main(out: str, model: str | None) -> None:
 
 
 if __name__ == "__main__":
+    # Hidden, or transformers would import it, which fails wherever CANN is not set up.
+    sys.modules["torch_npu"] = None  # type: ignore[assignment]
     main(**arguments())

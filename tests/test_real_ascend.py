@@ -1,0 +1,49 @@
+"""A real Ascend set's running checks, on sets and hosts that are broken on purpose.
+
+FORGE_TEST_ASCEND=dist/ascend-910b/0.18.0+empty-x86_64-prebuilt pytest -m result
+"""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+from support import cann as stand_in
+from support.wheels import repack
+from test_real_wheel import outcome
+
+from vllm_forge.store.digest import file_sha256
+
+RESULT = Path(os.environ.get("FORGE_TEST_ASCEND", "")).absolute()
+pytestmark = [pytest.mark.result, pytest.mark.usefixtures("users_cache")]
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return shutil.copytree(RESULT, tmp_path / "result")
+
+
+def test_a_plugin_that_vllm_does_not_find(forge, folder, tmp_path):
+    def edit(files):
+        files.pop(next(name for name in files if name.endswith("entry_points.txt")))
+
+    wheel = next(folder.glob("vllm_ascend-*.whl"))
+    before = file_sha256(wheel)
+    shutil.copy(repack(wheel, tmp_path / "broken", edit), wheel)
+    record = folder / "manifest.json"
+    record.write_text(record.read_text().replace(before, file_sha256(wheel)))
+    code, found = outcome(forge("smoke", folder, "--json"))
+    assert code == 6
+    assert "not vllm_ascend.platform.NPUPlatform" in found["failed"]["kernels.platform"]
+
+
+def test_a_card_that_is_listed_but_does_not_work(forge, folder, tmp_path, monkeypatch):
+    wanted = json.loads((folder / "manifest.json").read_text())["requires"]["cann"]
+    root = stand_in.install(tmp_path / "Ascend", wanted)
+    monkeypatch.setenv("PATH", f"{stand_in.npu_smi(root, '910B3')}:{os.environ['PATH']}")
+    code, found = outcome(forge("smoke", folder, "--cann", root, "--json"))
+    assert code == 6
+    assert "kernels.platform" in found["passed"]
+    assert "libhccl.so" in found["failed"]["kernels.operator"]
+    assert found["not_run"]["generate.npu"] == "kernels.operator failed"
