@@ -16,7 +16,7 @@ from vllm_forge.context import Context
 from vllm_forge.envs import toolchain as toolchains
 from vllm_forge.matrix import catalog, request
 from vllm_forge.matrix.schema import Archive, Steering
-from vllm_forge.sources import archive, tree
+from vllm_forge.sources import listing, tree
 from vllm_forge.store.download import download
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -79,7 +79,7 @@ def plugin_source(ascend_cache):
 
     def get(version):
         pinned = catalog.release(version).ascend.source
-        origin = tree.Source(archive.fetch(ctx, "vllm-ascend", pinned), pinned.sha256)
+        origin = tree.Source(listing.fetch(ctx, "vllm-ascend", pinned), pinned.sha256)
         return tree.prepare(ctx, origin, []).path
 
     return get

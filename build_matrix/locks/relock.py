@@ -1,7 +1,7 @@
 """Choose the packages of a lock in this folder anew: `uv run build_matrix/locks/relock.py FILE...`.
 
 A .toml lock is solved from its own `specs`, build-tools.txt from build-tools.in, and
-runtime-RELEASE-ARCH.txt and ascend-RELEASE-ARCH.txt from that release's own requirements.
+ascend-RELEASE-ARCH.txt from that stack's own requirements. `invoke lock` writes the runtime ones.
 """
 
 import sys
@@ -30,13 +30,9 @@ def relock(path: Path) -> str:
         oldest = python.provide(ctx, python.choose(ctx, ["3.10"]))
         wanted = path.with_suffix(".in").read_text(encoding="utf-8").split()
         return uv.resolve(ctx, wanted, oldest, runtime.platform(target))
-    kind, release, arch = path.stem.split("-")
+    _, release, arch = path.stem.split("-")
     path.unlink(missing_ok=True)  # or its pins would be preferred
-    if kind == "ascend":
-        ctx = context(target="ascend-910b", vllm=release, arch=arch, kernels="prebuilt")
-    else:
-        target = next(target for target in catalog.targets().values() if target.arch == arch)
-        ctx = context(target=target.name, vllm=release, onednn=target.onednn[-1])
+    ctx = context(target="ascend-910b", vllm=release, arch=arch, kernels="prebuilt")
     return pipeline.prepare(ctx, settle(ctx)).lock
 
 

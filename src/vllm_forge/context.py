@@ -38,7 +38,7 @@ class Context:
         self.settings = settings
         self.reporter = reporter
         self.host = probe()
-        self.store = Store(settings.cache, reporter)
+        self.store = Store(settings.cache, reporter, offline=settings.offline)
         name = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.log"
         self.log = process.Log(settings.cache / "logs" / name)
         self.timings: dict[str, float] = {}

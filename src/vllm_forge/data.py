@@ -3,7 +3,8 @@
 from pathlib import Path
 
 _PACKAGE = Path(__file__).resolve().parent
-_ROOT = _PACKAGE / "_data" if (_PACKAGE / "_data").is_dir() else _PACKAGE.parents[1]
+IN_CHECKOUT = not (_PACKAGE / "_data").is_dir()
+_ROOT = _PACKAGE.parents[1] if IN_CHECKOUT else _PACKAGE / "_data"
 
 MATRIX = _ROOT / "build_matrix"
 LOCKS = MATRIX / "locks"

@@ -38,9 +38,10 @@ def _config_folders() -> list[Path]:
     return [Path(user), *map(Path, system)]
 
 
-def _pip_index() -> str | None:
-    if url := os.environ.get("PIP_INDEX_URL"):
-        return url
+def pip_setting(name: str) -> str | None:
+    """`name` is as in pip.conf, such as index-url."""
+    if value := os.environ.get("PIP_" + name.upper().replace("-", "_")):
+        return value
     named = os.environ.get("PIP_CONFIG_FILE")
     if named == os.devnull:
         return None
@@ -52,9 +53,9 @@ def _pip_index() -> str | None:
         with _reading(path) as text:
             config.read_string(text)
     for section in ("install", "global"):
-        for key in ("index-url", "index_url"):
-            if url := config.get(section, key, fallback=None):
-                return url
+        for key in (name, name.replace("-", "_")):
+            if value := config.get(section, key, fallback=None):
+                return value
     return None
 
 
@@ -90,7 +91,7 @@ def _condarc_channel() -> str | None:
 def main_index(settings: Settings) -> str:
     from pypi_simple import PYPI_SIMPLE_ENDPOINT
 
-    return settings.index_url or _pip_index() or _uv_index() or PYPI_SIMPLE_ENDPOINT
+    return settings.index_url or pip_setting("index-url") or _uv_index() or PYPI_SIMPLE_ENDPOINT
 
 
 def conda_channel(settings: Settings) -> str:

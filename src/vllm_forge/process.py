@@ -20,7 +20,7 @@ Argv = Sequence[str | Path]
 
 _ALWAYS = ("HOME", "TMPDIR")
 _NETWORK = re.compile(
-    r"(?i)(https?|all|no)_proxy|netrc|ssl_cert_(file|dir)|(requests|curl)_ca_bundle"
+    r"(?i)(https?|all|no)_proxy|netrc|ssl_cert_(file|dir)|(requests|curl)_ca_bundle|git_ssl_cainfo"
 )
 _CREDENTIALS = re.compile(r"(?<=://)[^/\s]+@")
 _KEPT_LINES = 5000

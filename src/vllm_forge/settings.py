@@ -1,4 +1,4 @@
-"""Settings: flags, then VLLM_FORGE_* variables, then vllm-forge.toml."""
+"""Settings: flags, then VLLM_FORGE_* variables, then vllm-forge.toml, then a --mirror."""
 
 from __future__ import annotations
 
@@ -11,10 +11,13 @@ from urllib.parse import urlsplit
 import tomli
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
+from vllm_forge import data
 from vllm_forge.errors import RequestError
 
 FILE_NAME = "vllm-forge.toml"
 PREFIX = "VLLM_FORGE_"
+FLAT = "flat+"
+"""Marks a torch index that is one page of links."""
 REPEATABLE = ("patch", "plugin_patch", "dep")
 
 Level = Literal["audit", "kernels", "generate", "serve"]
@@ -31,7 +34,9 @@ def _url(value: str) -> str:
 def _torch_index(value: str) -> str:
     if value not in ("auto", "none") and "://" not in value:
         raise ValueError("Input should be 'auto', 'none' or an http or https address")
-    return _url(value) if "://" in value else value
+    if "://" in value:
+        _url(value.removeprefix(FLAT))
+    return value
 
 
 def _default_cache() -> Path:
@@ -51,11 +56,14 @@ class Settings(BaseModel):
 
     target: str | None = Field(None, description="What to build for; `targets` lists them.")
     vllm: str | None = Field(None, description="The vLLM release. Default: the newest listed.")
+    source: str | None = Field(
+        None, description="Your own vLLM source: a folder, an archive, or a git URL@REF."
+    )
     isa: str | None = Field(
         None, description="A kernel variant, a CPU by name, or `native` for this one."
     )
     arch: str | None = Field(
-        None, description="On Ascend, the hosts' CPU: aarch64 or x86_64. Default: this host's."
+        None, description="The hosts' CPU on Ascend, or a bundle's machine: aarch64 or x86_64."
     )
     glibc: str | None = Field(
         None, description="The glibc of the hosts that the lock is for, such as 2.28."
@@ -70,7 +78,7 @@ class Settings(BaseModel):
         "auto", description="On Ascend, how the plugin is had: auto, source or prebuilt."
     )
     plugin: str | None = Field(
-        None, description="On Ascend, another vllm-ascend: a version, a folder or an archive."
+        None, description="On Ascend, another vllm-ascend: a version, or a source as --source."
     )
     plugin_patch: tuple[UserPath, ...] = Field(
         (), description="A patch, or a folder of them, to apply to the plugin. Repeatable."
@@ -104,13 +112,26 @@ class Settings(BaseModel):
     jobs: int | None = Field(
         None, ge=1, description="Compilers at once. Default: what the cores and memory allow."
     )
-    out: UserPath = Field(Path("dist"), description="The folder for results. Default: dist.")
+    mirror: Literal["tuna", "aliyun", "huawei"] | None = Field(
+        None, description="Download from mirrors in China: tuna, aliyun or huawei."
+    )
+    offline: bool = Field(False, description="Never use the network; take all from the cache.")
+    bundle: UserPath | None = Field(
+        None, description="Build offline from this bundle, packed or unpacked."
+    )
+    out: UserPath = Field(
+        Path("dist"), description="The folder for results, or a bundle's file. Default: dist."
+    )
 
     cache: UserPath = Field(default_factory=_default_cache)
     index_url: Url | None = None
     torch_index: Annotated[str, AfterValidator(_torch_index)] = "auto"
     ascend_index: Url | None = None
     conda_channel: Url | None = None
+    python_mirror: Url | None = None
+    model_endpoint: Url | None = None
+    proxy: Url | None = None
+    ca_bundle: UserPath | None = None
 
 
 def flag(name: str) -> str:
@@ -128,6 +149,10 @@ def _from_file(path: Path) -> dict[str, Any]:
         raise RequestError(f"Cannot read {path}: {error}.", "Correct the file.") from error
 
 
+def mirrors() -> dict[str, dict[str, str]]:
+    return _from_file(data.MATRIX / "mirrors.toml")
+
+
 def load(flags: Mapping[str, Any]) -> Settings:
     """Merge the three sources. A flag that was not given, or an empty variable, is unset."""
     given: dict[str, tuple[Any, str]] = {}
@@ -140,6 +165,9 @@ def load(flags: Mapping[str, Any]) -> Settings:
     for name, value in flags.items():
         if value is not None and value is not False and value != []:
             given[name] = value, flag(name)
+    if "mirror" in given:
+        for name, value in mirrors().get(str(given["mirror"][0]), {}).items():
+            given.setdefault(name, (value, "--mirror"))
     try:
         return Settings.model_validate({name: value for name, (value, _) in given.items()})
     except ValidationError as error:

@@ -12,7 +12,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
-from vllm_forge import settings
+from vllm_forge import network, settings
 from vllm_forge.cli import render, terminal
 from vllm_forge.context import Context
 from vllm_forge.errors import ForgeError, HostError, Interrupted
@@ -70,7 +70,7 @@ def perform(command: str, as_text: Render, options: dict[str, Any]) -> None:
     try:
         chosen = settings.load(flags)
         module, function = command.split(".")
-        with terminal.reporter() as reporter:
+        with network.configured(chosen), terminal.reporter() as reporter:
             ctx = Context(chosen, reporter)
             job = getattr(importlib.import_module(f"vllm_forge.commands.{module}"), function)
             result = job(ctx, *operands)

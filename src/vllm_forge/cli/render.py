@@ -88,6 +88,18 @@ def env(result: Result) -> Iterator[str]:
     yield "Ready: `build` with the same options has nothing left to download."
 
 
+def bundle(result: Result) -> Iterator[str]:
+    for part in result["not_included"]:
+        yield _row("not in it", part)
+    yield f"{_near(result['path'])} ({result['size'] / 1e9:.1f} GB, for {result['arch']})"
+    yield f"Unpack it with tar, and run {result['launcher']} build"
+
+
+def lock(result: Result) -> Iterator[str]:
+    yield _row("release", f"{result['vllm']}, torch {result['torch']}, as {result['recipe']}")
+    yield from map(_near, result["files"])
+
+
 def containerfile(result: Result) -> Iterator[str]:
     yield _row("context", _near(result["path"]))
     yield _row("image", result["image"])

@@ -19,6 +19,7 @@ def plan(
     c: Context,
     target: str | None = None,
     vllm: str | None = None,
+    source: str | None = None,
     isa: str | None = None,
     arch: str | None = None,
     glibc: str | None = None,
@@ -38,6 +39,9 @@ def plan(
     model: str | None = None,
     emulate: str | None = None,
     jobs: str | None = None,
+    mirror: str | None = None,
+    offline: bool = False,
+    bundle: str | None = None,
     out: str | None = None,
     json: bool = False,
     debug: bool = False,
@@ -51,6 +55,7 @@ def env(
     c: Context,
     target: str | None = None,
     vllm: str | None = None,
+    source: str | None = None,
     isa: str | None = None,
     arch: str | None = None,
     glibc: str | None = None,
@@ -66,6 +71,9 @@ def env(
     smoke: str | None = None,
     model: str | None = None,
     emulate: str | None = None,
+    mirror: str | None = None,
+    offline: bool = False,
+    bundle: str | None = None,
     json: bool = False,
     debug: bool = False,
 ) -> None:
@@ -78,6 +86,7 @@ def build(
     c: Context,
     target: str | None = None,
     vllm: str | None = None,
+    source: str | None = None,
     isa: str | None = None,
     arch: str | None = None,
     glibc: str | None = None,
@@ -97,6 +106,9 @@ def build(
     model: str | None = None,
     emulate: str | None = None,
     jobs: str | None = None,
+    mirror: str | None = None,
+    offline: bool = False,
+    bundle: str | None = None,
     out: str | None = None,
     json: bool = False,
     debug: bool = False,
@@ -106,10 +118,51 @@ def build(
 
 
 @task(auto_shortflags=False, iterable=REPEATABLE)
+def bundle(
+    c: Context,
+    target: str | None = None,
+    vllm: str | None = None,
+    source: str | None = None,
+    isa: str | None = None,
+    arch: str | None = None,
+    glibc: str | None = None,
+    onednn: str | None = None,
+    dep: list[str] | None = None,
+    kernels: str | None = None,
+    plugin: str | None = None,
+    plugin_patch: list[str] | None = None,
+    cann: str | None = None,
+    python: str | None = None,
+    patch: list[str] | None = None,
+    local_version: str | None = None,
+    mirror: str | None = None,
+    out: str | None = None,
+    json: bool = False,
+    debug: bool = False,
+) -> None:
+    """Write one archive with all that a build needs on a machine without a network."""
+    perform("bundle.bundle", render.bundle, locals())
+
+
+@task(auto_shortflags=False)
+def lock(
+    c: Context,
+    vllm: str | None = None,
+    mirror: str | None = None,
+    out: str | None = None,
+    json: bool = False,
+    debug: bool = False,
+) -> None:
+    """Write the data file and the locks that list a vLLM release for the CPU targets."""
+    perform("lock.lock", render.lock, locals())
+
+
+@task(auto_shortflags=False, iterable=REPEATABLE)
 def containerfile(
     c: Context,
     target: str | None = None,
     vllm: str | None = None,
+    source: str | None = None,
     dep: list[str] | None = None,
     plugin: str | None = None,
     plugin_patch: list[str] | None = None,
@@ -117,6 +170,7 @@ def containerfile(
     patch: list[str] | None = None,
     local_version: str | None = None,
     build_number: str | None = None,
+    mirror: str | None = None,
     out: str | None = None,
     json: bool = False,
     debug: bool = False,
@@ -145,6 +199,9 @@ def smoke(
     cann: str | None = None,
     python: str | None = None,
     env: str | None = None,
+    mirror: str | None = None,
+    offline: bool = False,
+    bundle: str | None = None,
     json: bool = False,
     debug: bool = False,
 ) -> None:

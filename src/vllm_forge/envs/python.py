@@ -152,12 +152,17 @@ def for_arch(ctx: Context, python: Python, arch: str) -> Path:
 
 
 def _pyenv_install(ctx: Context, minor: str, advice: str) -> None:
+    ctx.store.need_network(f"pyenv's Python {minor}")
     ctx.reporter.note(f"installing Python {minor} with pyenv, which compiles it")
+    mirror = {}
+    if url := ctx.settings.python_mirror:
+        # The second only says that files go by name there; pyenv still checks their hashes.
+        mirror = {"PYTHON_BUILD_MIRROR_URL": url, "PYTHON_BUILD_MIRROR_URL_SKIP_CHECKSUM": "1"}
     # pyenv compiles with the host's compiler, under the user's own settings for it.
     theirs = ("PYENV_", "PYTHON_BUILD_", "PYTHON_CONFIGURE_OPTS", "PYTHON_CFLAGS", "MAKE_OPTS")
     with ctx.store.locked(ctx.store.root / "pyenv"):
         ctx.run(
             [_pyenv_command() or "pyenv", "install", "--skip-existing", minor],
             Failure(HostError, f"pyenv could not install Python {minor}.", advice),
-            env=process.environment(network=True, prefixes=theirs),
+            env=process.environment(network=True, prefixes=theirs) | mirror,
         )

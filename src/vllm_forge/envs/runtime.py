@@ -31,14 +31,20 @@ def platform(target: Target) -> str:
     return f"{target.arch}-manylinux_{target.lock_glibc.replace('.', '_')}"
 
 
+def tested_pins(ctx: Context, listed: Path) -> str:
+    """The lock whose pins a new one keeps: the bundle's, or else the listed one if there is one."""
+    if ctx.store.supply:
+        return ctx.store.supply.lock
+    return listed.read_text(encoding="utf-8") if listed.exists() else ""
+
+
 def lock(
     ctx: Context, wanted: Sequence[str], python: Python, target: Target, release: Release
 ) -> str:
     """`wanted`, resolved without what `release` lists as too new for the lock's glibc."""
     too_new = release.too_new_for(target.lock_glibc)
     requirements = [t for t in wanted if canonicalize_name(Requirement(t).name) not in too_new]
-    tested = catalog.runtime_lock(release.version, target.arch)
-    preferred = tested.read_text(encoding="utf-8") if tested.exists() else ""
+    preferred = tested_pins(ctx, catalog.runtime_lock(release.version, target.arch))
     inputs = [sorted(requirements), python.version, platform(target), preferred]
 
     def make(folder: Path) -> None:

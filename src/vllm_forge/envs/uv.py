@@ -19,6 +19,7 @@ from vllm_forge import indexes, process
 from vllm_forge.context import Context, Failure
 from vllm_forge.envs.python import Python
 from vllm_forge.errors import DownloadError, HostError
+from vllm_forge.settings import FLAT
 from vllm_forge.store.download import NETWORK_ADVICE, TIMEOUT
 
 TORCH_FAMILY = ("torch", "torchaudio", "torchcodec", "torchvision")
@@ -57,15 +58,20 @@ class Venv:
 
 def torch_index(ctx: Context) -> str | None:
     """The index of torch's CPU builds, or None to take torch from the main index."""
+    if ctx.store.supply:
+        return None
     if ctx.settings.torch_index != "auto":
         return None if ctx.settings.torch_index == "none" else ctx.settings.torch_index
-    if "torch_index" not in ctx.choices:
+    if ctx.store.offline:
+        ctx.chose("torch_index", ctx.store.recall("torch_index") or "none", "as when last online")
+    elif "torch_index" not in ctx.choices:
         try:
             requests.head(f"{indexes.TORCH_CPU_INDEX}/torch/", timeout=5).raise_for_status()
             ctx.chose("torch_index", indexes.TORCH_CPU_INDEX, "it has the CPU builds")
         except requests.RequestException:
             why = "PyTorch's index does not answer; the main index's build brings 3 GB of CUDA"
             ctx.chose("torch_index", "none", why)
+        ctx.store.remember("torch_index", ctx.choices["torch_index"])
     return None if ctx.choices["torch_index"] == "none" else ctx.choices["torch_index"]
 
 
@@ -79,7 +85,20 @@ def _uv(ctx: Context, args: process.Argv, failure: Failure, **variables: str) ->
         "UV_NO_CONFIG": "1",
         "UV_PYTHON_DOWNLOADS": "never",
     }
+    if ctx.store.offline:
+        env["UV_OFFLINE"] = "1"
     ctx.run([find_uv_bin(), *args], failure, env=env | variables, cwd=ctx.store.root)
+
+
+def _from_bundle(ctx: Context) -> list[str]:
+    supply = ctx.store.supply
+    return ["--no-index", "--find-links", supply.folder.as_uri()] if supply else []
+
+
+def _advice(ctx: Context) -> str:
+    if ctx.store.supply:
+        return "Make the bundle again with this build's options."
+    return "Run `env` with these options while online." if ctx.store.offline else NETWORK_ADVICE
 
 
 def create(ctx: Context, python: Python, root: Path) -> Venv:
@@ -92,7 +111,7 @@ def install_lock(
     ctx: Context, python: Path, lock: str, label: str, *, options: process.Argv = ()
 ) -> None:
     """Install exactly the wheels of `lock`, each checked against its hash."""
-    variables, advice, locked = {}, NETWORK_ADVICE, pins(lock)
+    variables, advice, locked = {}, _advice(ctx), pins(lock)
     extra: list[str | None] = []
     if any("+" in pin.version for name, pin in locked.items() if name in TORCH_FAMILY):
         advice += " This lock needs VLLM_FORGE_TORCH_INDEX to offer torch's CPU builds."
@@ -100,20 +119,20 @@ def install_lock(
     if "torch-npu" in locked:
         advice += " If the lock was made with VLLM_FORGE_ASCEND_INDEX, it needs that too."
         extra.append(ctx.settings.ascend_index)
-    if any(extra):
+    if any(extra) and not ctx.store.supply:
         # The main index is asked first. Hashes make "unsafe" safe: no index can swap a file.
-        *first, last = indexes.main_index(ctx.settings), *filter(None, extra)
-        variables = {
-            "UV_INDEX": " ".join(first),
-            "UV_DEFAULT_INDEX": last,
-            "UV_INDEX_STRATEGY": "unsafe-first-match",
-        }
+        urls = [indexes.main_index(ctx.settings), *filter(None, extra)]
+        *first, last = (url for url in urls if not url.startswith(FLAT))
+        variables = {"UV_DEFAULT_INDEX": last, "UV_INDEX_STRATEGY": "unsafe-first-match"}
+        variables |= {"UV_INDEX": " ".join(first)} if first else {}
+        if flat := [url.removeprefix(FLAT) for url in urls if url.startswith(FLAT)]:
+            variables["UV_FIND_LINKS"] = ",".join(flat)
     ctx.reporter.note(f"installing {label}")
     with ctx.store.scratch() as scratch:
         (scratch / "lock.txt").write_text(lock, encoding="utf-8")
         args: process.Argv = [
             *("pip", "install", "--python", python, "--require-hashes", "--no-deps"),
-            *("--only-binary", ":all:", *options, "-r", scratch / "lock.txt"),
+            *("--only-binary", ":all:", *options, *_from_bundle(ctx), "-r", scratch / "lock.txt"),
         ]
         failure = Failure(DownloadError, f"Could not install {label}.", advice)
         _uv(ctx, args, failure, **variables)
@@ -149,12 +168,13 @@ def _sources(routes: Mapping[str, tuple[str, Collection[str]]]) -> tuple[object,
     table: dict[str, Any] = {"index": [], "sources": {}}
     logins = {}
     for name, (url, packages) in routes.items():
-        parts = urlsplit(url)
+        parts = urlsplit(url.removeprefix(FLAT))
         if parts.username:
             logins[f"UV_INDEX_{name.upper()}_USERNAME"] = unquote(parts.username)
             logins[f"UV_INDEX_{name.upper()}_PASSWORD"] = unquote(parts.password or "")
         bare = parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl()
-        table["index"].append({"name": name, "url": bare, "explicit": True})
+        kind = "flat" if url.startswith(FLAT) else "simple"
+        table["index"].append({"name": name, "url": bare, "explicit": True, "format": kind})
         table["sources"] |= {package: {"index": name} for package in packages}
     return table, logins
 
@@ -193,7 +213,8 @@ def resolve(
             *("--overrides", "overrides.txt", "--excludes", "excludes.txt", "--directory", scratch),
             *("--generate-hashes", "--no-header", "--no-annotate", "--only-binary", ":all:"),
             *("--python", python.executable, "--python-platform", platform),
+            *_from_bundle(ctx),
         ]
-        failure = Failure(DownloadError, "Could not resolve the dependencies.", NETWORK_ADVICE)
+        failure = Failure(DownloadError, "Could not resolve the dependencies.", _advice(ctx))
         _uv(ctx, args, failure, **logins)
         return (scratch / "lock.txt").read_text(encoding="utf-8")

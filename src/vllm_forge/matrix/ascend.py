@@ -22,7 +22,7 @@ OLDEST_GLIBC = "2.28"
 class AscendRequest:
     target: AscendTarget
     arch: str
-    plugin: Ascend | Version | Path
+    plugin: Ascend | Version | str
     """A listed stack, another release, or the user's own source."""
     vllm: Version | None
     cann: str | None
@@ -35,7 +35,7 @@ class AscendRequest:
 
     @property
     def changes_plugin(self) -> bool:
-        return isinstance(self.plugin, Path) or bool(self.plugin_patches)
+        return isinstance(self.plugin, str) or bool(self.plugin_patches)
 
 
 def from_settings(settings: Settings, host: Host) -> AscendRequest:
@@ -101,18 +101,18 @@ def refuse_if_too_old(project: str, version: Version) -> None:
         )
 
 
-def _plugin(text: str | None, vllm: Version | None, cann: str | None) -> Ascend | Version | Path:
+def _plugin(text: str | None, vllm: Version | None, cann: str | None) -> Ascend | Version | str:
     if text is None and vllm is None and cann:
         return stacks.nearest(None, lambda listed: stacks.cann_fits(cann, listed.stack.cann))
     if text is None:
         return stacks.nearest(str(vllm) if vllm else None)
     if not re.fullmatch(r"v?\d+(\.\d+)+((rc|\.post)\d+)*", text):
-        if not (path := options.user_path(text)).exists():
+        if ":" not in text and not options.user_path(text).exists():
             raise RequestError(
                 f"{text!r} is neither a release of vllm-ascend nor a path.",
-                "Give --plugin a version such as 0.23.0.post1, a source folder or an archive.",
+                "Give --plugin a version such as 0.23.0.post1, a folder, an archive or a git URL.",
             )
-        return path
+        return text
     version = _release("vllm-ascend", text)
     return next((s for s in catalog.stacks() if Version(s.stack.plugin) == version), version)
 

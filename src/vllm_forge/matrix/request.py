@@ -21,6 +21,9 @@ class Request:
     target: Target
     """With the `lock_glibc` that --glibc asks for."""
     release: Release
+    """The listed release that is nearest to `vllm`."""
+    vllm: Version | None
+    source: str | None
     variants: tuple[Variant, ...]
     onednn: OneDnn | None
     """None if it depends on what this machine can fetch."""
@@ -35,13 +38,16 @@ def from_settings(settings: Settings, host: Host) -> Request:
     options.refuse(settings, target.name, "kernels", "plugin", "plugin_patch", "cann")
     if settings.arch not in (None, target.arch):
         raise invalid_choice(f"architecture for {target.name}", settings.arch, [target.arch])
-    release = _release(settings.vllm, target)
+    vllm = _version(settings.vllm, target) if settings.vllm else None
+    release = nearest_release(vllm, target) if vllm else catalog.releases(target)[-1]
     if settings.python is not None and settings.python not in release.pythons:
         raise invalid_choice(f"Python for vLLM {release.version}", settings.python, release.pythons)
     deps = options.deps(settings.dep, target.name, release.targets[target.name].deps)
     return Request(
         target=target,
         release=release,
+        vllm=vllm,
+        source=settings.source,
         onednn=_onednn(settings.onednn, target, bool(deps)),
         deps=deps,
         patches=tuple(options.patch_files(settings.patch)),
@@ -67,22 +73,24 @@ def for_glibc(target: Target, glibc: str | None) -> Target:
     return target.model_copy(update={"lock_glibc": target.glibc})
 
 
-def _release(text: str | None, target: Target) -> Release:
-    listed = catalog.releases(target)
-    if text is None:
-        return listed[-1]
-    advice = f"Choose from: {', '.join(release.version for release in listed)}."
+def _version(text: str, target: Target) -> Version:
     try:
-        version = Version(text)
+        return Version(Version(text).public)
     except InvalidVersion as error:
-        raise RequestError(f"{text!r} is not a release number.", advice) from error
-    for release in listed:
-        if Version(release.version) == version:
-            return release
-    defaults = catalog.defaults()
-    if version < Version(defaults.oldest_release):
-        raise RequestError(f"vLLM {version} is too old. {defaults.why_not_older}", advice)
-    raise RequestError(f"vLLM {version} is not listed for {target.name}.", advice)
+        raise RequestError(f"{text!r} is not a release number.", _choices(target)) from error
+
+
+def _choices(target: Target) -> str:
+    listed = ", ".join(release.version for release in catalog.releases(target))
+    return f"Choose from: {listed}; or any release from {catalog.defaults().oldest_release} on."
+
+
+def nearest_release(version: Version, target: Target) -> Release:
+    """The listed release itself, or else the last one before it, or else the first."""
+    defaults, listed, base = catalog.defaults(), catalog.releases(target), version.base_version
+    if Version(base) < Version(defaults.oldest_release):
+        raise RequestError(f"vLLM {version} is too old. {defaults.why_not_older}", _choices(target))
+    return [listed[0], *(each for each in listed if Version(each.version) <= Version(base))][-1]
 
 
 def _variants(isa: str, target: Target, host: Host) -> tuple[Variant, ...]:

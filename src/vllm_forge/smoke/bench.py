@@ -15,6 +15,7 @@ from vllm_forge.envs.python import Python
 from vllm_forge.envs.toolchain import Toolchain
 from vllm_forge.errors import CheckError, DownloadError, HostError, RequestError
 from vllm_forge.matrix.schema import Target
+from vllm_forge.settings import mirrors
 from vllm_forge.smoke.levels import Scope
 from vllm_forge.store.digest import file_sha256
 
@@ -74,12 +75,19 @@ def _model_folder(ctx: Context, bench: Bench, model: str) -> Path:
     if (folder := Path(model).expanduser()).is_dir():
         return folder.resolve()
     ctx.reporter.note(f"getting {model}")
+    env = process.environment(network=True, prefixes=("HF_", "XDG_CACHE_HOME"))
+    if ctx.store.offline:
+        env["HF_HUB_OFFLINE"] = "1"
+    if endpoint := ctx.settings.model_endpoint:
+        env["HF_ENDPOINT"] = endpoint
+        if any(endpoint == preset["model_endpoint"] for preset in mirrors().values()):
+            env["HF_HUB_DISABLE_IMPLICIT_TOKEN"] = "1"  # a stranger's mirror gets no token
     with ctx.store.scratch() as scratch:
         python = bench.venv(ctx, scratch).python
         ctx.run(
             script(python, "fetch_model", name=model, answer=scratch / "answer"),
             Failure(DownloadError, f"Could not get {model}.", "Check its name and your HF_TOKEN."),
-            env=process.environment(network=True, prefixes=("HF_", "XDG_CACHE_HOME")),
+            env=env,
         )
         return Path((scratch / "answer").read_text(encoding="utf-8"))
 

@@ -7,11 +7,10 @@ import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
-from vllm_forge import process
 from vllm_forge.context import Context, Failure
-from vllm_forge.errors import DownloadError, HostError, RequestError
+from vllm_forge.errors import DownloadError, RequestError
 from vllm_forge.matrix.schema import GitPin, Pin, UrlPin
-from vllm_forge.sources import archive
+from vllm_forge.sources import archive, git
 from vllm_forge.sources.tree import Source
 from vllm_forge.store.digest import file_sha256, tree_sha256
 from vllm_forge.store.download import download
@@ -35,6 +34,10 @@ class Dep:
     @property
     def commit(self) -> str | None:
         return self.pin.commit if isinstance(self.pin, GitPin) and not self.path else None
+
+    @property
+    def bundle_name(self) -> str:
+        return f"{self.name}.{self.identity}.tar"
 
     @property
     def other_ways(self) -> str:
@@ -63,30 +66,26 @@ def _recognise(dep: Dep, tree: Path) -> None:
         )
 
 
-def _git() -> str | None:
-    return shutil.which("git", path=process.search_path())
-
-
-def _git_environment() -> dict[str, str]:
-    """The user's git settings apply, so `url.<mirror>.insteadOf` redirects a pin."""
-    theirs = ("GIT_CONFIG_", "GIT_SSL_", "GIT_SSH", "SSH_AUTH_SOCK", "XDG_CONFIG_HOME")
-    return process.environment(network=True, prefixes=theirs) | {"GIT_TERMINAL_PROMPT": "0"}
+def _bundled(ctx: Context, dep: Dep) -> str | None:
+    return ctx.store.supply.files.get(dep.bundle_name) if ctx.store.supply else None
 
 
 def is_at_hand(ctx: Context, dep: Dep) -> bool:
-    return dep.path is not None or ctx.store.has("deps", dep.identity)
+    return bool(dep.path or _bundled(ctx, dep) or ctx.store.has("deps", dep.identity))
 
 
 def obstacle(ctx: Context, dep: Dep) -> str | None:
     """Why this machine cannot get the source, if it cannot."""
     if is_at_hand(ctx, dep) or not isinstance(dep.pin, GitPin):
         return None
-    if not (git := _git()):
+    if ctx.store.offline:
+        return f"{dep.name} is not at hand offline"
+    if not (program := git.command()):
         return f"fetching {dep.name} needs git"
     try:
         subprocess.run(
-            [git, "ls-remote", dep.pin.git, "HEAD"],
-            env=_git_environment(),
+            [program, "ls-remote", dep.pin.git, "HEAD"],
+            env=git.environment(),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
@@ -100,8 +99,8 @@ def obstacle(ctx: Context, dep: Dep) -> str | None:
 
 def _clone(ctx: Context, dep: Dep, pin: GitPin, tree: Path) -> None:
     """git checks all that it receives against the commit's hash."""
-    if not (git := _git()):
-        raise HostError(f"Fetching {dep.name} needs git.", f"Install it. {dep.other_ways}")
+    ctx.store.need_network(f"the source of {dep.name}")
+    program = git.needed(f"Fetching {dep.name}", dep.other_ways)
     failure = Failure(
         DownloadError,
         f"Could not fetch {dep.name} from {pin.git}.",
@@ -109,13 +108,12 @@ def _clone(ctx: Context, dep: Dep, pin: GitPin, tree: Path) -> None:
     )
     ctx.reporter.note(f"fetching {dep.name} at {pin.commit[:12]}")
     tree.mkdir()
-    as_committed = ("-c", "core.autocrlf=false", "-c", "core.hooksPath=/dev/null")
     for command in (
         ("init", "--quiet"),
         ("fetch", "--quiet", "--depth=1", pin.git, pin.commit),
         ("checkout", "--quiet", pin.commit),
     ):
-        ctx.run([git, *as_committed, *command], failure, env=_git_environment(), cwd=tree)
+        ctx.run([program, *git.AS_COMMITTED, *command], failure, env=git.environment(), cwd=tree)
     shutil.rmtree(tree / ".git")
 
 
@@ -138,6 +136,9 @@ def fetch(ctx: Context, dep: Dep) -> Source:
         if dep.path:
             archive.unpack(dep.path, folder / "tree")
             _recognise(dep, folder / "tree")
+        elif sha256 := _bundled(ctx, dep):
+            packed = download(ctx.store, dep.bundle_name, sha256, str, lambda *_: None)
+            archive.unpack(packed, folder / "tree")
         elif isinstance(dep.pin, GitPin):
             _clone(ctx, dep, dep.pin, folder / "tree")
         else:

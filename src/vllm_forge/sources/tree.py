@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
+from packaging.version import Version
+
 from vllm_forge import data
 from vllm_forge.context import Context
 from vllm_forge.matrix.request import Request
@@ -42,18 +44,33 @@ def series(request: Request) -> list[Patch]:
 
 
 def prepare(
-    ctx: Context, origin: Source, changes: Sequence[Patch], additions: Additions | None = None
+    ctx: Context,
+    origin: Source,
+    changes: Sequence[Patch],
+    additions: Additions | None = None,
+    release: str | None = None,
 ) -> Source:
+    """`release` is written where an archive of vLLM has it and a checkout has not."""
+
     def make(folder: Path) -> None:
         if origin.path.is_dir():
             sync(origin.path, folder / "tree")
         else:
             archive.unpack(origin.path, folder / "tree")
+        if release:
+            stamp = f"__version__ = version = {release!r}\n"
+            stamp += f"__version_tuple__ = version_tuple = {Version(release).release}\n"
+            (folder / "tree/vllm/_version.py").write_text(stamp, encoding="utf-8")
         for patch in changes:
             patches.apply(patch, folder / "tree")
         if additions:
             additions.add_to(folder / "tree")
 
-    inputs = [origin.key, [patch.sha256 for patch in changes], additions and additions.inputs]
+    inputs = [
+        origin.key,
+        [patch.sha256 for patch in changes],
+        additions and additions.inputs,
+        release,
+    ]
     folder = ctx.store.entry("sources", inputs, make)
     return Source(folder / "tree", folder.name)

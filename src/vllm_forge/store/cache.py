@@ -4,18 +4,54 @@ from __future__ import annotations
 
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
+from vllm_forge.errors import DownloadError
 from vllm_forge.reporter import Reporter
 from vllm_forge.store.digest import value_sha256
 
 
+@dataclass(frozen=True)
+class Supply:
+    """What an open bundle offers in place of the network."""
+
+    folder: Path
+    files: Mapping[str, str]
+    """The sha256 of each file in `folder`."""
+    lock: str
+
+
 class Store:
-    def __init__(self, root: Path, reporter: Reporter) -> None:
+    def __init__(self, root: Path, reporter: Reporter, *, offline: bool = False) -> None:
         self.root = root
+        self.offline = offline
+        self.supply: Supply | None = None
         self._reporter = reporter
+
+    def need_network(self, what: str) -> None:
+        if self.supply:
+            raise DownloadError(
+                f"The bundle does not hold {what}.", "Make it again with this build's options."
+            )
+        if self.offline:
+            raise DownloadError(
+                f"The cache does not hold {what}, and --offline forbids fetching it.",
+                "Run `env` with this build's options while online, or use a bundle.",
+            )
+
+    def remember(self, key: object, text: str) -> None:
+        """Keep an answer of the network's, for `recall` when it is out of reach."""
+        with self.scratch() as scratch:
+            (scratch / "answer").write_text(text, encoding="utf-8")
+            (self.root / "answers").mkdir(exist_ok=True)
+            (scratch / "answer").replace(self.place("answers", key))
+
+    def recall(self, key: object) -> str | None:
+        path = self.place("answers", key)
+        return path.read_text(encoding="utf-8") if path.exists() else None
 
     def place(self, kind: str, inputs: object) -> Path:
         return self.root / kind / value_sha256(inputs)[:20]

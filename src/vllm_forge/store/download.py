@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 import requests
@@ -17,7 +17,7 @@ from vllm_forge.store.digest import file_sha256
 
 TIMEOUT = (15, 180)
 """Seconds to connect, and between bytes: a caching mirror is silent while it fetches a file."""
-NETWORK_ADVICE = "Check the network, the proxy variables and the mirror settings, then run again."
+NETWORK_ADVICE = "Check the network and the proxy, ca_bundle and mirror settings, then run again."
 _ATTEMPTS = 4
 
 
@@ -29,39 +29,61 @@ def session() -> requests.Session:
     return client
 
 
+def _is_supplied(store: Store, name: str, sha256: str) -> bool:
+    return store.supply is not None and store.supply.files.get(name) == sha256
+
+
 def is_downloaded(store: Store, name: str, sha256: str) -> bool:
-    return store.has("downloads", [name, sha256])
+    return _is_supplied(store, name, sha256) or store.has("downloads", [name, sha256])
 
 
 def download(
-    store: Store, name: str, sha256: str, locate: Callable[[], str], advance: Advance
+    store: Store,
+    name: str,
+    sha256: str | Collection[str],
+    locate: Callable[[], str],
+    advance: Advance,
 ) -> Path:
-    """The file with this hash. `locate` is asked for its address only if the cache lacks it."""
+    """The file with this hash, or one of these. `locate` is asked only if it has to be fetched."""
+    allowed = [sha256] if isinstance(sha256, str) else sorted(sha256)
+    if store.supply and _is_supplied(store, name, allowed[0]):
+        path = store.supply.folder / name
+        if not path.is_file() or file_sha256(path) != allowed[0]:
+            raise DownloadError(f"The bundle's {name} is damaged.", "Copy the bundle again.")
+        return path
 
     def make(folder: Path) -> None:
-        url = locate()
-        try:
-            _transfer(url, folder / name, advance)
-        except requests.RequestException as error:
-            message = redact(f"Could not download {name}: {error}")
-            raise DownloadError(message, NETWORK_ADVICE) from error
-        if (found := file_sha256(folder / name)) != sha256:
-            raise DownloadError(
-                redact(f"{url} has sha256 {found}, but {sha256} is pinned."),
-                "The mirror or a proxy served other bytes. Try another mirror.",
-            )
+        store.need_network(name)
+        url, part = locate(), folder.with_suffix(".part")  # outlives a run that is cut short
+        for was_resumed in (True, False)[not part.exists() :]:
+            try:
+                _transfer(url, part, advance)
+            except requests.RequestException as error:
+                message = redact(f"Could not download {name}: {error}")
+                raise DownloadError(message, NETWORK_ADVICE) from error
+            if (found := file_sha256(part)) in allowed:
+                part.rename(folder / name)
+                return
+            part.unlink()
+            if not was_resumed:
+                raise DownloadError(
+                    redact(f"{url} has sha256 {found}, but {allowed[0]} is pinned."),
+                    "The mirror or a proxy served other bytes. Try another mirror.",
+                )
 
-    return store.entry("downloads", [name, sha256], make) / name
+    return store.entry("downloads", [name, *allowed], make) / name
 
 
 def _transfer(url: str, path: Path, advance: Advance) -> None:
-    """Fetch `url`, going on from where a dropped connection left off."""
-    with session() as client, path.open("wb") as file:
+    """Fetch `url`, going on from where a dropped connection or an earlier run left off."""
+    with session() as client, path.open("ab") as file:
         for attempt in range(1, _ATTEMPTS + 1):
             headers = {"Accept-Encoding": "identity"}
             if file.tell():
                 headers["Range"] = f"bytes={file.tell()}-"
             with client.get(url, headers=headers, stream=True, timeout=TIMEOUT) as response:
+                if file.tell() and response.status_code == requests.codes.range_not_satisfiable:
+                    return  # nothing is missing
                 response.raise_for_status()
                 if response.status_code != requests.codes.partial_content:
                     file.seek(0)

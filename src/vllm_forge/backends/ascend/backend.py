@@ -16,7 +16,7 @@ from vllm_forge.matrix.ascend import AscendRequest
 from vllm_forge.matrix.schema import Archive
 from vllm_forge.process import redact
 from vllm_forge.smoke import ascend, levels
-from vllm_forge.sources import archive, deps, tree
+from vllm_forge.sources import deps, listing, tree
 
 _COLD_DISK_GIB = 10
 
@@ -45,7 +45,7 @@ class AscendJob(Job):
     def preview(self) -> dict[str, Any]:
         ctx, work, scope, cann = self._ctx, self.work, self._trial.scope, self._device.cann
         stack = work.plugin.stack
-        files = (work.vllm, work.plugin.origin.archive, work.kernels)
+        files = (work.vllm.archive, work.plugin.origin.archive, work.kernels)
         downloads: common.Downloads = [
             ("source", tuple(file for file in files if isinstance(file, Archive))),
             *common.python_downloads(ctx, work.python, work.machine, scope, headers=False),
@@ -87,17 +87,21 @@ class AscendJob(Job):
     def fetch(self) -> Sources:
         ctx, work = self._ctx, self.work
         found = {
-            "vllm": tree.Source(archive.fetch(ctx, "vllm", work.vllm), work.vllm.sha256),
+            "vllm": work.vllm.fetch(ctx),
             plugin.NAME: work.plugin.origin.fetch(ctx),
         }
         if isinstance(wheel := work.kernels, Archive):
-            found[PUBLISHED] = tree.Source(archive.fetch(ctx, plugin.NAME, wheel), wheel.sha256)
+            found[PUBLISHED] = tree.Source(listing.fetch(ctx, plugin.NAME, wheel), wheel.sha256)
         return found | {dep.name: deps.fetch(ctx, dep) for dep in work.deps}
 
     def patch(self, fetched: Sources) -> Sources:
-        series = {"vllm": self.work.patches, plugin.NAME: self.work.plugin.patches}
-        patched = {name: tree.prepare(self._ctx, fetched[name], series[name]) for name in series}
-        return {**fetched, **patched}
+        ctx, work = self._ctx, self.work
+        release = work.plugin.stack.vllm if work.vllm.snapshot else None
+        return {
+            **fetched,
+            "vllm": tree.prepare(ctx, fetched["vllm"], work.patches, release=release),
+            plugin.NAME: tree.prepare(ctx, fetched[plugin.NAME], work.plugin.patches),
+        }
 
     def environment(self, sources: Sources) -> AscendBuild:
         return AscendBuild(self._ctx, self.work, sources, self._device)

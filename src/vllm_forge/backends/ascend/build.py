@@ -146,7 +146,7 @@ class AscendBuild(Build):
             ),
             unresolved=self._unresolved,
             inputs={
-                "source": File(file=work.vllm.file, sha256=work.vllm.sha256),
+                "source": File(file=work.vllm.name, sha256=work.vllm.sha256),
                 "plugin": File(file=origin.name, sha256=origin.sha256),
                 "recipe": File(file=recipe.FOLDER.name, sha256=tree_sha256(recipe.FOLDER)),
                 "build_tools": File.of(catalog.build_tools_lock()),

@@ -19,15 +19,13 @@ from vllm_forge.host.cann import Cann
 from vllm_forge.store.sync import sync
 from vllm_forge.wheels import repair
 
-_LEFTOVERS = ("build", "dist", ".deps", "csrc/build", "vllm_ascend/_cann_ops_custom/vendors")
-"""What an earlier build in the user's own folder leaves, perhaps for another chip."""
+_OPERATORS = "vllm_ascend/_cann_ops_custom/vendors"
 
 
 def _lay_out(work: Work, sources: Sources, tree: Path) -> None:
     """With its third-party sources where the build would otherwise download them to."""
     sync(sources[plugin.NAME].path, tree)
-    for name in _LEFTOVERS:
-        shutil.rmtree(tree / name, ignore_errors=True)
+    shutil.rmtree(tree / _OPERATORS, ignore_errors=True)  # from the user's build for another chip
     for dep in work.deps:
         source, place = sources[dep.name].path, tree / dep.pin.place
         if place.name.endswith(".tar.gz"):

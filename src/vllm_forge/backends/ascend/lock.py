@@ -18,7 +18,7 @@ from vllm_forge.context import Context
 from vllm_forge.envs import runtime, uv
 from vllm_forge.envs.python import Python
 from vllm_forge.matrix import catalog
-from vllm_forge.sources import archive
+from vllm_forge.sources import listing
 
 
 @dataclass(frozen=True)
@@ -27,9 +27,9 @@ class Lock:
     unresolved: tuple[str, ...]
 
 
-def _offers(index: str | None, requirement: Requirement) -> bool:
-    files = archive.listing(index, requirement.name) if index else []
-    versions = {file.version for file in files if file.version and file.package_type == "wheel"}
+def _offers(ctx: Context, index: str | None, requirement: Requirement) -> bool:
+    files = listing.files(ctx, index, requirement.name) if index else []
+    versions = {file.version for file in files if file.name.endswith(".whl")}
     return any(requirement.specifier.contains(version, prereleases=True) for version in versions)
 
 
@@ -50,15 +50,15 @@ def make(ctx: Context, work: Work, python: Python, vllm: Iterable[str], plugin: 
         r for r in (*map(Requirement, vllm), *own) if canonicalize_name(r.name) not in dropped
     ]
     tested = catalog.ascend_lock(work.plugin.listed.stack.plugin, work.request.arch)
-    preferred = tested.read_text(encoding="utf-8") if tested.exists() else ""
+    preferred = runtime.tested_pins(ctx, tested)
     platform = runtime.platform(work.machine)
     overrides = [*settings.overrides, f"torch=={stack.torch}"]  # torch-npu asks for +cpu
 
     def resolve(folder: Path) -> None:
         main, other = indexes.main_index(ctx.settings), ctx.settings.ascend_index
         exact = (item for item in own if item in wanted and pins.exact_version(item))
-        lacking = [item for item in exact if not _offers(main, item)]
-        unresolved = [item for item in lacking if not _offers(other, item)]
+        lacking = [item for item in exact if not _offers(ctx, main, item)]
+        unresolved = [item for item in lacking if not _offers(ctx, other, item)]
         rules = uv.Rules(
             overrides=overrides,
             excluded=[*dropped, *(item.name for item in unresolved)],

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from packaging.version import Version
 
@@ -11,11 +11,12 @@ from vllm_forge.backends.ascend.plugin import Plugin
 from vllm_forge.context import Context
 from vllm_forge.envs import python
 from vllm_forge.host.cann import Cann
-from vllm_forge.matrix import catalog, options
+from vllm_forge.matrix import ascend, catalog, options
 from vllm_forge.matrix.ascend import OLDEST_GLIBC, AscendRequest
-from vllm_forge.matrix.schema import Archive, Release, Target
+from vllm_forge.matrix.schema import Archive, Release, Stack, Target
 from vllm_forge.smoke import bench
-from vllm_forge.sources import archive, deps, patches
+from vllm_forge.sources import deps, listing, origin, patches
+from vllm_forge.sources.origin import Origin
 from vllm_forge.sources.patches import Patch
 from vllm_forge.wheels import policy
 
@@ -24,7 +25,7 @@ from vllm_forge.wheels import policy
 class Work:
     request: AscendRequest
     plugin: Plugin
-    vllm: Archive
+    vllm: Origin
     patches: list[Patch]
     python: python.Choice
     kernels: Cann | Archive
@@ -36,12 +37,14 @@ class Work:
     @property
     def version(self) -> str:
         """Of the vLLM wheel. `empty` is upstream's word for no device."""
-        own = options.own_label(self.request.local_version, [p.sha256 for p in self.patches])
+        changes = [self.vllm.sha256] if self.vllm.snapshot else []
+        changes += [patch.sha256 for patch in self.patches]
+        own = options.own_label(self.request.local_version, changes)
         return f"{self.plugin.stack.vllm}+{'.'.join(['empty', *own])}"
 
     @property
     def plugin_version(self) -> str:
-        changes = [self.plugin.origin.sha256] if self.plugin.origin.path else []
+        changes = [self.plugin.origin.sha256] if self.plugin.origin.snapshot else []
         changes += [patch.sha256 for patch in self.plugin.patches]
         changes += [dep.identity for dep in self.deps if dep.identity != _pinned(dep)]
         own = options.own_label(self.request.local_version, changes) if changes else []
@@ -100,12 +103,22 @@ def _lock_glibc(
     return max(floor, usual if hosts >= Version(usual) else OLDEST_GLIBC, key=Version)
 
 
+def vllm_origin(ctx: Context, request: AscendRequest, stack: Stack) -> Origin:
+    if ctx.settings.source:
+        found, version = origin.own_vllm(ctx, ctx.settings.source, request.vllm)
+        ascend.match(replace(request, vllm=version), stack)
+        return found
+    listed = catalog.release(stack.vllm)
+    file = listed.source if listed else listing.published(ctx, "vllm", stack.vllm)[0]
+    return origin.released("vllm", file)
+
+
 def settle(ctx: Context, request: AscendRequest, found: Cann | None) -> Work:
     bench.check_model(ctx)
     choice.refuse_early(ctx, request, found)
     changes = [patches.read(path, "user") for path in request.patches]
     chosen = plugin.settle(ctx, request)
-    stack, listed = chosen.stack, catalog.release(chosen.stack.vllm)
+    stack = chosen.stack
     interpreter = python.choose(ctx, stack.pythons)
     kernels = choice.kernels(ctx, request, chosen, interpreter.minor, found)
     compiles = isinstance(kernels, Cann) and request.target.kernel_folder in stack.operators
@@ -114,7 +127,7 @@ def settle(ctx: Context, request: AscendRequest, found: Cann | None) -> Work:
     return Work(
         request=request,
         plugin=chosen,
-        vllm=listed.source if listed else archive.published(ctx, "vllm", stack.vllm)[0],
+        vllm=vllm_origin(ctx, request, stack),
         patches=changes,
         python=interpreter,
         kernels=kernels,

@@ -15,7 +15,7 @@ from vllm_forge.matrix import catalog
 from vllm_forge.matrix.request import Request
 from vllm_forge.process import redact
 from vllm_forge.smoke import levels
-from vllm_forge.sources import archive, deps, tree
+from vllm_forge.sources import deps, tree
 from vllm_forge.store.digest import tree_sha256
 
 _COLD_DISK_GIB = {False: 7, True: 12}
@@ -46,7 +46,7 @@ class CpuJob(Job):
         build = f"-{plan.build_number}" if plan.build_number else ""
         tags = f"{recipe.load().python_tag}-abi3-{target.platform_tag}"
         downloads: common.Downloads = [
-            ("source", (plan.release.source,)),
+            ("source", (work.origin.archive,) if work.origin.archive else ()),
             ("toolchain", catalog.conda_lock(target.toolchains[ctx.host.arch]).packages),
             *common.python_downloads(ctx, work.python, target, work.scope, headers=True),
         ]
@@ -75,12 +75,13 @@ class CpuJob(Job):
         common.warn_of_disk(self._ctx, _COLD_DISK_GIB[self.work.scope.runs("kernels")])
 
     def fetch(self) -> Sources:
-        pinned = self.work.plan.release.source
-        found = {"vllm": tree.Source(archive.fetch(self._ctx, "vllm", pinned), pinned.sha256)}
+        found = {"vllm": self.work.origin.fetch(self._ctx)}
         return found | {dep.name: deps.fetch(self._ctx, dep) for dep in self.work.deps}
 
     def patch(self, fetched: Sources) -> Sources:
-        vllm = tree.prepare(self._ctx, fetched["vllm"], self.work.patches, _Additions())
+        work = self.work
+        release = work.plan.release.version if work.origin.snapshot else None
+        vllm = tree.prepare(self._ctx, fetched["vllm"], work.patches, _Additions(), release)
         return {**fetched, "vllm": vllm}
 
     def environment(self, sources: Sources) -> CpuBuild:

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from vllm_forge import data, process
-from vllm_forge.backends import common, upstream
-from vllm_forge.backends.cpu import compile, deps, libraries, project, recipe
+from vllm_forge.backends import common
+from vllm_forge.backends.cpu import compile, deps, libraries, metadata, project, recipe
 from vllm_forge.backends.cpu.work import Work
 from vllm_forge.backends.protocol import Build, Sources
 from vllm_forge.context import Context
@@ -50,14 +50,8 @@ class CpuBuild(Build):
             prefix = python.for_arch(ctx, self._python, target.arch)
             self._python_headers = prefix / f"include/python{plan.python}"
 
-        self._upstream = upstream.describe(
-            ctx, sources["vllm"], plan.release.version, "cpu", self._tools
-        )
-        self._table = upstream.project_table(
-            self._upstream.distribution, plan.version, recipe.load().requirements
-        )
-        wanted = self._table["dependencies"]
-        self.lock = runtime.lock(ctx, wanted, self._python, target, plan.release)
+        self._metadata = metadata.make(ctx, plan, sources["vllm"], self._python)
+        self.lock = self._metadata.lock
         self._torch = runtime.torch_for_build(ctx, self._python, target, self.lock)
         self._bench = bench.prepare(ctx, target, work.scope, self._python, self.lock)
 
@@ -86,9 +80,14 @@ class CpuBuild(Build):
     def compile(self) -> list[Path]:
         plan, source = self._work.plan, self._sources["vllm"]
         places = project.Places(
-            self._toolchain, self._torch.root, self._tools, self._python_headers, self._built
+            source.path,
+            self._toolchain,
+            self._torch.root,
+            self._tools,
+            self._python_headers,
+            self._built,
         )
-        wheel = compile.wheel(self._ctx, plan, source, self._table, places, self._env)
+        wheel = compile.wheel(self._ctx, plan, source, self._metadata.table, places, self._env)
         self._variants = compile.variants(plan, wheel)
         return [wheel]
 
@@ -99,8 +98,11 @@ class CpuBuild(Build):
 
     def audit(self, wheels: Sequence[Wheel]) -> list[Check]:
         plan = self._work.plan
-        expected = self._upstream.files.union(
-            (f"vllm/{module}.abi3.so" for module in project.modules(plan)),
+        expected = self._metadata.files.union(
+            (
+                f"vllm/{module}.abi3.so"
+                for module in project.modules(plan, self._sources["vllm"].path)
+            ),
             [] if "tcmalloc" in plan.target.lacks else [_TCMALLOC],
             [VARIANTS_FILE],
         )
@@ -133,7 +135,7 @@ class CpuBuild(Build):
                 cxx_compiler=True,
             ),
             inputs={
-                "source": File(file=plan.release.source.file, sha256=plan.release.source.sha256),
+                "source": File(file=work.origin.name, sha256=work.origin.sha256),
                 "recipe": File(file=recipe.FOLDER.name, sha256=tree_sha256(recipe.FOLDER)),
                 "toolchain": File.of(data.LOCKS / f"{target.toolchains[ctx.host.arch]}.toml"),
                 "build_tools": File.of(catalog.build_tools_lock()),

@@ -46,8 +46,8 @@ def wheel(
         "_PYTHON_HOST_PLATFORM": f"linux-{plan.target.arch}",
     }
     advice = f"Delete {folder} and run again. If that fails too, report it with the log."
-    if plan.edited:
-        advice = "Correct your patch and run again; finished files are kept."
+    if plan.edited or not plan.batches:
+        advice = "Correct your source or patch and run again; finished files are kept."
     failure = Failure(BuildError, "vLLM did not compile.", advice)
 
     def make(out: Path) -> None:

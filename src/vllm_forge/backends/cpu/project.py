@@ -16,14 +16,18 @@ from vllm_forge.matrix.plan import Plan
 SOURCE, RECIPE, BUILD = "source", "recipe", "build"
 
 
-def modules(plan: Plan) -> list[str]:
-    return [*(variant.module for variant in plan.variants), *recipe.load().helper_modules]
+def modules(plan: Plan, source: Path) -> list[str]:
+    """The kernels, and those of the helpers that this release has."""
+    lists = (source / "CMakeLists.txt").read_text(encoding="utf-8", errors="replace")
+    helpers = [name for name in recipe.load().helper_modules if name in lists]
+    return [*(variant.module for variant in plan.variants), *helpers]
 
 
 @dataclass(frozen=True)
 class Places:
     """What the build takes from outside its folder."""
 
+    source: Path
     toolchain: Toolchain
     torch: Path
     tools: Venv
@@ -83,8 +87,11 @@ def pyproject(plan: Plan, table: dict[str, Any], folder: Path, places: Places) -
                     "build-type": "Release",
                     "define": _cmake_defines(plan, folder, places),
                 },
-                "build": {"targets": modules(plan)},
-                "install": {"components": [*modules(plan), "tcmalloc"], "strip": True},
+                "build": {"targets": modules(plan, places.source)},
+                "install": {
+                    "components": [*modules(plan, places.source), "tcmalloc"],
+                    "strip": True,
+                },
                 # Otherwise upstream's .gitignore would drop _version.py from the wheel.
                 "sdist": {"inclusion-mode": "manual"},
                 "wheel": {

@@ -1,9 +1,10 @@
-"""All that is settled about a CPU build before its first download."""
+"""All that is settled about a CPU build before its environment is made."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from vllm_forge.backends.cpu import release
 from vllm_forge.context import Context
 from vllm_forge.envs import python
 from vllm_forge.matrix import plan
@@ -12,12 +13,14 @@ from vllm_forge.matrix.request import Request
 from vllm_forge.matrix.schema import OneDnn
 from vllm_forge.smoke import bench, levels
 from vllm_forge.sources import deps, tree
+from vllm_forge.sources.origin import Origin
 from vllm_forge.sources.patches import Patch
 
 
 @dataclass(frozen=True)
 class Work:
     plan: Plan
+    origin: Origin
     patches: list[Patch]
     deps: list[deps.Dep]
     """In the order of building."""
@@ -40,20 +43,24 @@ def _onednn(ctx: Context, request: Request) -> tuple[OneDnn, list[deps.Dep]]:
 
 
 def settle(ctx: Context, request: Request) -> Work:
-    """Nothing is downloaded or written here."""
+    """For a listed release, nothing is downloaded or written here."""
     settings, target = ctx.settings, request.target
     bench.check_options(ctx, target)
+    chosen, origin = release.settle(ctx, request)
+    request = replace(request, release=chosen)
     patches = tree.series(request)
     choice = python.choose(ctx, request.release.pythons)
     own = [patch for patch in patches if patch.origin == "user"]
     edited = [path for patch in own for path in patch.paths]
     onednn, wanted = _onednn(ctx, request)
-    changes = [patch.sha256 for patch in own] + [dep.sha256 for dep in wanted if dep.sha256]
+    changes = [origin.sha256] if origin.snapshot else []
+    changes += [patch.sha256 for patch in own] + [dep.sha256 for dep in wanted if dep.sha256]
     planned = plan.make(request, choice.minor, onednn, changes, edited)
     if settings.isa == "native":
         ctx.chose("isa", planned.variants[0].name, "the best that this CPU runs")
     return Work(
         plan=planned,
+        origin=origin,
         patches=patches,
         deps=wanted,
         python=choice,

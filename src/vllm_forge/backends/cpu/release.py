@@ -1,0 +1,52 @@
+"""Which vLLM is meant. One that is not listed borrows the recipe of the nearest that is."""
+
+from __future__ import annotations
+
+import re
+
+from packaging.version import Version
+
+from vllm_forge.context import Context
+from vllm_forge.errors import RequestError
+from vllm_forge.matrix import catalog
+from vllm_forge.matrix.request import Request, nearest_release
+from vllm_forge.matrix.schema import Release
+from vllm_forge.sources import listing, origin, tree
+from vllm_forge.sources.origin import Origin
+
+_REQUIREMENTS = "requirements/cpu.txt"
+
+
+def torch_pin(source: tree.Source) -> str:
+    path = source.path / _REQUIREMENTS
+    text = path.read_text(encoding="utf-8-sig", errors="replace") if path.is_file() else ""
+    if not (found := re.search(r"(?m)^torch *== *(\d+(\.\d+)+)", text)):
+        raise RequestError(
+            f"vLLM's {_REQUIREMENTS} does not pin torch, and its kernels fit one release only.",
+            "Restore its `torch==` line.",
+        )
+    return found[1]
+
+
+def settle(ctx: Context, request: Request) -> tuple[Release, Origin]:
+    """Only a listed release is settled without its source."""
+    target, version = request.target, request.vllm or Version(request.release.version)
+    if request.source:
+        found, version = origin.own_vllm(ctx, request.source, request.vllm)
+    elif version == Version(request.release.version):
+        return request.release, origin.released("vllm", request.release.source)
+    else:
+        known = catalog.release(str(version))
+        file = known.source if known else listing.published(ctx, "vllm", str(version))[0]
+        found = origin.released("vllm", file)
+        version = Version(file.file.removeprefix("vllm-").removesuffix(".tar.gz"))
+    nearest = request.release if request.vllm else nearest_release(version, target)
+    if version == Version(nearest.version):
+        version = Version(nearest.version)  # 0.35 is written 0.35.0
+    torch = torch_pin(tree.prepare(ctx, found.fetch(ctx), []))
+    why = f"the nearest listed to {found.name}, which is vLLM {version} and pins torch {torch}"
+    ctx.chose("recipe", nearest.version, why)
+    # Which files can be compiled as one is known only of the listed source itself.
+    steering = nearest.targets[target.name].model_copy(update={"batches": ()})
+    changes = {"version": str(version), "torch": torch, "targets": {target.name: steering}}
+    return nearest.model_copy(update=changes), found

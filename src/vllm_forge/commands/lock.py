@@ -1,0 +1,72 @@
+"""`lock`: list a vLLM release for the CPU targets, with the nearest listed one's recipe."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import tomli
+import tomli_w
+
+from vllm_forge import data
+from vllm_forge.backends.cpu import metadata
+from vllm_forge.backends.cpu.backend import CpuJob
+from vllm_forge.context import Context
+from vllm_forge.envs import python
+from vllm_forge.errors import RequestError
+from vllm_forge.matrix import catalog, request
+from vllm_forge.matrix.schema import Release, Steering
+from vllm_forge.settings import Settings
+
+_KEPT = {"vllm", "cache", "index_url", "conda_channel", "env", "offline"}
+"""A user's target, patches or torch index must not shape what every user gets."""
+
+
+def _steering(borrowed: Steering, source: Path) -> dict[str, Any]:
+    batches = ([name for name in batch if (source / name).is_file()] for batch in borrowed.batches)
+    fitted = borrowed.model_copy(update={"batches": tuple(map(tuple, filter(None, batches)))})
+    return fitted.model_dump(exclude_defaults=True)
+
+
+def lock(ctx: Context) -> dict[str, Any]:
+    if not ctx.settings.vllm:
+        raise RequestError("No release was given.", "Pass --vllm with its number.")
+    elsewhere = "out" in ctx.settings.model_fields_set or not data.IN_CHECKOUT
+    matrix = ctx.settings.out / data.MATRIX.name if elsewhere else data.MATRIX
+    kept = ctx.settings.model_dump(include=_KEPT) | {"torch_index": "none", "smoke": "audit"}
+    texts: dict[Path, str] = {}
+    steerings: dict[str, Any] = {}
+    for target in catalog.targets().values():
+        own = {"target": target.name, "onednn": target.onednn[-1]}
+        ctx.settings = Settings.model_validate(kept | own)
+        asked = request.from_settings(ctx.settings, ctx.host)
+        with ctx.stage(target.name) as stage:
+            job = CpuJob(ctx, asked)
+            plan, source = job.work.plan, job.patch(job.fetch())["vllm"]
+            made = metadata.make(ctx, plan, source, python.provide(ctx, job.work.python))
+            stage.summary = f"{job.patch_count} patches apply"
+        name = catalog.runtime_lock(plan.release.version, target.arch).name
+        texts[matrix / data.LOCKS.name / name] = made.lock
+        steerings[target.name] = _steering(asked.release.targets[target.name], source.path)
+
+    release, file = plan.release, job.work.origin.archive
+    listed, path = catalog.release(release.version), Path("releases", f"{release.version}.toml")
+    if listed:  # its own words and comments stay
+        lacking = {name: row for name, row in steerings.items() if name not in listed.targets}
+        text = (data.MATRIX / path).read_text(encoding="utf-8")
+        text += "\n" + tomli_w.dumps({"targets": lacking}) if lacking else ""
+    else:
+        assert file is not None
+        head = release.model_dump(exclude={"source", "targets", "ascend"})
+        text = tomli_w.dumps(head | {"source": file.model_dump(), "targets": steerings})
+    Release.model_validate(tomli.loads(text))
+    texts[matrix / path] = text
+    for place, content in texts.items():
+        place.parent.mkdir(parents=True, exist_ok=True)
+        place.write_text(content, encoding="utf-8")
+    return {
+        "vllm": release.version,
+        "torch": release.torch,
+        "recipe": asked.release.version,
+        "files": sorted(map(str, texts)),
+    }

@@ -1,0 +1,126 @@
+"""The user's own git, with their settings, so that credentials and `insteadOf` rules apply."""
+
+from __future__ import annotations
+
+import re
+import shutil
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+from vllm_forge import process
+from vllm_forge.context import Context, Failure
+from vllm_forge.errors import DownloadError, HostError, RequestError
+from vllm_forge.process import redact
+
+AS_COMMITTED = ("-c", "core.autocrlf=false", "-c", "core.hooksPath=/dev/null")
+_ADDRESS = re.compile(
+    r"(?:git\+)?(?P<url>(?:(?:https?|ssh|git|file)://[^/]*/|\w[\w.-]*@[\w.-]+:)[^@]+)(?:@(?P<ref>.+))?"
+)
+
+
+@dataclass(frozen=True)
+class Address:
+    url: str
+    ref: str
+
+    @property
+    def name(self) -> str:
+        return re.split("[/:]", self.url.rstrip("/"))[-1]
+
+
+def parse(text: str) -> Address | None:
+    """URL@REF, as pip writes it."""
+    if not (found := _ADDRESS.fullmatch(text)):
+        return None
+    ref = found["ref"] or "HEAD"
+    if not re.fullmatch(r"\w[\w./+-]*", ref):
+        raise RequestError(f"{redact(ref)!r} is not a branch, tag or commit.", "Write URL@REF.")
+    if re.search(r"\.(tar\.\w+|tgz|zip)$", found["url"]):
+        raise RequestError(f"{redact(text)} is an archive.", "Download it, and name the file.")
+    return Address(found["url"], ref)
+
+
+def command() -> str | None:
+    return shutil.which("git", path=process.search_path())
+
+
+def environment() -> dict[str, str]:
+    theirs = ("GIT_CONFIG_", "GIT_SSL_CERT", "GIT_SSL_KEY", "GIT_SSH", "GIT_ASKPASS")
+    env = process.environment(network=True, prefixes=(*theirs, "SSH_AUTH_SOCK", "XDG_CONFIG_HOME"))
+    return env | {"GIT_TERMINAL_PROMPT": "0", "GIT_OPTIONAL_LOCKS": "0"}
+
+
+def needed(for_what: str, advice: str = "") -> str:
+    if not (git := command()):
+        raise HostError(f"{for_what} needs git.", f"Install it. {advice}".strip())
+    return git
+
+
+def _ask(repository: Path, *words: str) -> subprocess.CompletedProcess[str]:
+    return subprocess.run(
+        [needed(f"Reading {repository}"), "-C", repository, *words],
+        env=environment(),
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        encoding="utf-8",
+        errors="surrogateescape",
+        check=False,
+    )
+
+
+def work_tree_files(folder: Path) -> list[str]:
+    """Those that are tracked, and the new ones that are not ignored."""
+    done = _ask(folder, "ls-files", "-z", "--cached", "--others", "--exclude-standard")
+    if done.returncode:
+        raise RequestError(f"git cannot read {folder}:\n{done.stderr.strip()}", "Correct that.")
+    return sorted(set(filter(None, done.stdout.split("\0"))))
+
+
+def commit_of(repository: Path, ref: str) -> str | None:
+    return (
+        _ask(repository, "rev-parse", "-q", "--verify", f"{ref}^{{commit}}").stdout.strip() or None
+    )
+
+
+def nearest_tag(repository: Path, commit: str) -> str | None:
+    """The one that setuptools-scm starts from, without its guess at the next release."""
+    words = ("describe", "--tags", "--abbrev=0", "--match", "v[0-9]*", commit)
+    return _ask(repository, *words).stdout.strip() or None
+
+
+def fetch(ctx: Context, address: Address) -> tuple[Path, str]:
+    """A bare copy in the cache, with the history that leads to the tags, and the commit."""
+    shown, git = redact(address.url), needed("A git URL")
+    repository = ctx.store.place("repositories", shown)
+    is_commit = re.fullmatch(r"[0-9a-f]{7,40}", address.ref)
+    local = address.ref if is_commit else f"refs/asked/{address.ref}/tip"
+    failure = Failure(
+        DownloadError,
+        f"Could not fetch {address.ref} from {shown}.",
+        "Check the address, the ref, and git's credentials and proxy settings.",
+    )
+    with ctx.store.locked(repository):
+        known = repository.is_dir() and commit_of(repository, local)
+        if not (known and (is_commit or ctx.store.offline)):
+            if not address.url.startswith("file://"):
+                ctx.store.need_network(f"{address.ref} of {shown}")
+            ctx.reporter.note(f"fetching {address.ref} from {shown}")
+            wanted = "+refs/heads/*:refs/heads/*" if is_commit else f"+{address.ref}:{local}"
+            ctx.run([git, "init", "--quiet", "--bare", repository], failure, env=environment())
+            words = ("fetch", "--quiet", "--update-shallow", address.url, wanted)
+            argv = [git, *words, "+refs/tags/*:refs/tags/*"]
+            ctx.run(argv, failure, env=environment(), cwd=repository)
+        if not (commit := commit_of(repository, local)):
+            raise DownloadError(f"No branch or tag of {shown} holds {local}.", failure.advice)
+    return repository, commit
+
+
+def export(ctx: Context, repository: Path, commit: str, tree: Path) -> None:
+    tree.mkdir()
+    ctx.run(
+        [needed("A git URL"), *AS_COMMITTED, "--work-tree", tree, "checkout", commit, "--", "."],
+        Failure(HostError, f"git could not check out {commit}.", f"Delete {repository}."),
+        env=environment() | {"GIT_INDEX_FILE": str(tree.with_name("index"))},
+        cwd=repository,
+    )

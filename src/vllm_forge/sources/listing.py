@@ -1,0 +1,102 @@
+"""What a package index offers of a project, and getting those files."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import requests
+from packaging.utils import canonicalize_name, parse_sdist_filename, parse_wheel_filename
+from packaging.version import Version
+from pypi_simple import NoSuchProjectError, ProjectPage, PyPISimple, UnsupportedContentTypeError
+
+from vllm_forge import indexes
+from vllm_forge.context import Context
+from vllm_forge.errors import DownloadError
+from vllm_forge.matrix.schema import Archive
+from vllm_forge.process import redact
+from vllm_forge.settings import FLAT
+from vllm_forge.store import download
+
+
+@dataclass(frozen=True)
+class Listed:
+    name: str
+    version: Version
+    url: str
+    sha256: str | None
+    size: int
+
+
+def _of(project: str, rows: Iterable[tuple[str, str, str | None, int]]) -> Iterator[Listed]:
+    for name, url, sha256, size in rows:
+        with suppress(ValueError):  # an egg, an installer, or a name from before the standards
+            parse = parse_wheel_filename if name.endswith(".whl") else parse_sdist_filename
+            owner, version = parse(name)[:2]
+            if owner == canonicalize_name(project) and "/" not in name:
+                yield Listed(name, version, url, sha256, size)
+
+
+def _page(index: str, project: str) -> ProjectPage:
+    with download.session() as session:
+        if not index.startswith(FLAT):
+            return PyPISimple(index, session=session).get_project_page(project, download.TIMEOUT)
+        response = session.get(index.removeprefix(FLAT), timeout=download.TIMEOUT)
+        response.raise_for_status()
+        return ProjectPage.from_response(response, project)
+
+
+def files(ctx: Context, index: str, project: str) -> list[Listed]:
+    """A bundle stands for every index."""
+    if supply := ctx.store.supply:
+        return list(_of(project, ((name, "", sha256, 0) for name, sha256 in supply.files.items())))
+    ctx.store.need_network(f"the index's list of {project}")
+    try:
+        packages = _page(index, project).packages
+    except NoSuchProjectError:
+        return []
+    except (requests.RequestException, UnsupportedContentTypeError, ValueError) as error:
+        message = redact(f"Could not read the package index at {index}: {error}")
+        raise DownloadError(message, download.NETWORK_ADVICE) from error
+    rows = ((p.filename, p.url, p.digests.get("sha256"), p.size or 0) for p in packages)
+    return list(_of(project, rows))
+
+
+def _missing(ctx: Context, what: str) -> DownloadError:
+    ctx.store.need_network(what)
+    return DownloadError(
+        redact(f"The package index at {indexes.main_index(ctx.settings)} does not have {what}."),
+        "A mirror may lag, or keep wheels only. Set VLLM_FORGE_INDEX_URL to one that has it.",
+    )
+
+
+def published(ctx: Context, project: str, version: str) -> tuple[Archive, list[Archive]]:
+    """The source archive and the wheels of a release that we do not list, by the index's hashes."""
+    key = [project, str(Version(version))]
+    if ctx.store.offline and not ctx.store.supply and (known := ctx.store.recall(key)):
+        found = [Archive.model_validate(item) for item in json.loads(known)]
+    else:
+        found = [
+            Archive(file=item.name, sha256=item.sha256, size=item.size)
+            for item in files(ctx, indexes.main_index(ctx.settings), project)
+            if item.version == Version(version) and item.sha256
+        ]
+    source = next((file for file in found if file.file.endswith(".tar.gz")), None)
+    if source is None:
+        raise _missing(ctx, f"the source of {project} {version} with its hash")
+    ctx.store.remember(key, json.dumps([file.model_dump() for file in found]))
+    return source, [file for file in found if file.file.endswith(".whl")]
+
+
+def fetch(ctx: Context, project: str, archive: Archive) -> Path:
+    def locate() -> str:
+        for item in files(ctx, indexes.main_index(ctx.settings), project):
+            if item.name == archive.file:
+                return item.url
+        raise _missing(ctx, archive.file)
+
+    with ctx.reporter.bar(archive.file, "bytes") as advance:
+        return download.download(ctx.store, archive.file, archive.sha256, locate, advance)
