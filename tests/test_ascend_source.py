@@ -35,7 +35,7 @@ PATCH = """--- a/vllm_ascend/added.py
 def fork(plugin_source):
     """A checkout with just the files that hold its pins."""
     names = ("CMakeLists.txt", "Dockerfile", "requirements.txt", "csrc/build_aclnn.sh")
-    for name in (*names, "vllm_ascend/__init__.py"):
+    for name in (*names, "setup.py", "vllm_ascend/__init__.py"):
         Path("fork", name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(plugin_source("0.23.0") / name, Path("fork", name))
     return Path("fork").absolute()
@@ -213,7 +213,7 @@ def test_the_containerfile_runs_this_toolkit_on_the_users_files(forge, fork, tmp
 
     for command in (
         ["venv", "-p", sys.executable, "venv"],
-        ["pip", "install", "-p", "venv", "./toolkit"],
+        ["pip", "install", "-p", "venv", re.search(r"toolkit/.*whl", text)[0]],
     ):
         subprocess.run([find_uv_bin(), "-q", *command], cwd=folder, check=True)
     cann = stand_in.install(tmp_path / "Ascend")

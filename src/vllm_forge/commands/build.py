@@ -13,6 +13,10 @@ if TYPE_CHECKING:
 
 def settle(ctx: Context) -> Job:
     """A backend is imported only after the request is checked, so that a refusal is quick."""
+    if ctx.settings.bundle:
+        from vllm_forge.bundles import contents
+
+        contents.use(ctx)
     if ctx.settings.target in catalog.ascend_targets():
         asked = ascend.from_settings(ctx.settings, ctx.host)
         from vllm_forge.backends.ascend.backend import AscendJob

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from vllm_forge.bundles import contents
 from vllm_forge.commands import check_ascend, check_cpu
 from vllm_forge.commands.subject import open_subject
 from vllm_forge.context import Context
@@ -21,4 +22,5 @@ def audit(ctx: Context, path: str) -> dict[str, Any]:
 
 def smoke(ctx: Context, path: str) -> dict[str, Any]:
     subject = open_subject(path)
+    contents.use(ctx, with_options=False)
     return (check_ascend.smoke if subject.is_ascend else check_cpu.smoke)(ctx, subject)

@@ -19,7 +19,7 @@ _CHILD = (sys.executable, "-m", "vllm_forge.envs.rattler_child")
 OLDEST_HOST_GLIBC = "2.28"
 
 
-def _download_all(ctx: Context, lock: CondaLock, label: str) -> list[Path]:
+def download_all(ctx: Context, lock: CondaLock, label: str) -> list[Path]:
     channel = cache(lambda: indexes.conda_channel(ctx.settings))
     total = sum(p.size for p in lock.packages if not is_downloaded(ctx.store, p.file, p.sha256))
     received = dict.fromkeys((package.file for package in lock.packages), 0)
@@ -54,7 +54,7 @@ def prefix(
 
     def make(folder: Path) -> None:
         # Downloading is ours: py-rattler neither retries nor keeps passwords out of its errors.
-        archives = _download_all(ctx, lock, label)
+        archives = download_all(ctx, lock, label)
         # Its package cache is thrown away, since it would install from a damaged one in silence.
         with ctx.store.scratch() as packages:
             ctx.run(

@@ -33,6 +33,10 @@ class Pin:
     version: str
     text: str
 
+    @property
+    def hashes(self) -> list[str]:
+        return re.findall(r"--hash=sha256:(\w+)", self.text)
+
 
 def pins(lock: str) -> dict[str, Pin]:
     """The entries of a hashed requirements file, by package name."""
@@ -139,10 +143,10 @@ def install_lock(
 
 
 def install_wheel(
-    ctx: Context, venv: Venv, wheel: Path, failure: Failure, options: process.Argv = ()
+    ctx: Context, python: Path, wheel: Path, failure: Failure, options: process.Argv = ()
 ) -> None:
     options = ("--no-deps", "--no-index", "--no-cache", "--link-mode", "copy", *options)
-    _uv(ctx, ["pip", "install", "--python", venv.python, *options, wheel], failure)
+    _uv(ctx, ["pip", "install", "--python", python, *options, wheel], failure)
 
 
 def locked_venv(

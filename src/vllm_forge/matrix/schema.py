@@ -177,6 +177,7 @@ class Ascend(Data):
     """The listed stack of one release."""
 
     glibc: str
+    patches: tuple[str, ...] = ()
     source: Archive
     wheels: tuple[Archive, ...]
     stack: Stack

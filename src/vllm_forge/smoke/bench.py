@@ -41,7 +41,7 @@ class Bench:
         venv = uv.create(ctx, self.python, parent / "venv")
         for wheel in wheels:
             failure = Failure(CheckError, f"{wheel.name} does not install.", "Check its tags.")
-            uv.install_wheel(ctx, venv, wheel, failure, self.wheel_options)
+            uv.install_wheel(ctx, venv.python, wheel, failure, self.wheel_options)
         link = f"import site; site.addsitedir({str(self.dependencies.site_packages)!a})\n"
         (venv.site_packages / "dependencies.pth").write_text(link, encoding="ascii")
         if self.emulator:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -11,7 +11,6 @@ from packaging.version import Version
 
 from vllm_forge import data
 from vllm_forge.context import Context
-from vllm_forge.matrix.request import Request
 from vllm_forge.sources import archive, patches
 from vllm_forge.sources.patches import Patch
 from vllm_forge.store.sync import sync
@@ -35,10 +34,9 @@ class Source:
     """A hash that stands for its content."""
 
 
-def series(request: Request) -> list[Patch]:
+def series(users: Iterable[Path], ours: Iterable[str]) -> list[Patch]:
     """The user's come first, since they were made against upstream's source."""
-    ours = request.release.targets[request.target.name].patches
-    return [patches.read(path, "user") for path in request.patches] + [
+    return [patches.read(path, "user") for path in users] + [
         patches.read(data.PATCHES / name, "forge") for name in ours
     ]
 

@@ -47,7 +47,7 @@ class AscendBuild(Build):
             self._upstream.distribution, work.version, RequirementRules()
         )
         wanted, tree = self._table["dependencies"], sources[plugin.NAME].path
-        resolved = lock.make(ctx, work, self._python, wanted, tree)
+        resolved = lock.make(ctx, target, work.plugin, work.machine, self._python, wanted, tree)
         self.lock, self._unresolved = resolved.text, resolved.unresolved
         pins = uv.pins(self.lock)
         is_cuda = any(name.startswith("nvidia-") for name in pins)

@@ -13,11 +13,12 @@ from packaging.utils import canonicalize_name
 
 from vllm_forge import indexes
 from vllm_forge.backends.ascend import pins, recipe
-from vllm_forge.backends.ascend.work import Work
+from vllm_forge.backends.ascend.plugin import Plugin
 from vllm_forge.context import Context
 from vllm_forge.envs import runtime, uv
 from vllm_forge.envs.python import Python
 from vllm_forge.matrix import catalog
+from vllm_forge.matrix.schema import AscendTarget, Target
 from vllm_forge.sources import listing
 
 
@@ -41,17 +42,25 @@ def _without_label(requirement: Requirement) -> Requirement:
     return requirement
 
 
-def make(ctx: Context, work: Work, python: Python, vllm: Iterable[str], plugin: Path) -> Lock:
-    """`vllm` is that wheel's requirements, and `plugin` the plugin's source."""
-    stack, settings = work.plugin.stack, recipe.load()
-    dropped = [*settings.drop, *work.request.target.drop, *work.too_new]
-    own = [_without_label(item) for item in pins.requirements(plugin)]
+def make(
+    ctx: Context,
+    target: AscendTarget,
+    plugin: Plugin,
+    machine: Target,
+    python: Python,
+    vllm: Iterable[str],
+    source: Path,
+) -> Lock:
+    """`vllm` is that wheel's requirements, and `source` the plugin's."""
+    stack, settings = plugin.stack, recipe.load()
+    dropped = [*settings.drop, *target.drop, *plugin.too_new_for(machine.lock_glibc)]
+    own = [_without_label(item) for item in pins.requirements(source)]
     wanted = [
         r for r in (*map(Requirement, vllm), *own) if canonicalize_name(r.name) not in dropped
     ]
-    tested = catalog.ascend_lock(work.plugin.listed.stack.plugin, work.request.arch)
+    tested = catalog.ascend_lock(plugin.listed.stack.plugin, machine.arch)
     preferred = runtime.tested_pins(ctx, tested)
-    platform = runtime.platform(work.machine)
+    platform = runtime.platform(machine)
     overrides = [*settings.overrides, f"torch=={stack.torch}"]  # torch-npu asks for +cpu
 
     def resolve(folder: Path) -> None:

@@ -29,6 +29,11 @@ class Plugin:
     listed: Ascend
     """Its own listed stack or the next one, whose glibc and tested pins it takes."""
 
+    def too_new_for(self, glibc: str) -> list[str]:
+        """vLLM's optional requirements that have no wheel for this glibc."""
+        release = catalog.release(self.stack.vllm) or catalog.release(self.listed.stack.vllm)
+        return release.too_new_for(glibc) if release else []
+
     def wheel_for(self, python: str, arch: str) -> Archive | None:
         name = "cp" + python.replace(".", "")
         for wheel in self.wheels:

@@ -13,9 +13,9 @@ from vllm_forge.envs import python
 from vllm_forge.host.cann import Cann
 from vllm_forge.matrix import ascend, catalog, options
 from vllm_forge.matrix.ascend import OLDEST_GLIBC, AscendRequest
-from vllm_forge.matrix.schema import Archive, Release, Stack, Target
+from vllm_forge.matrix.schema import Archive, Stack, Target
 from vllm_forge.smoke import bench
-from vllm_forge.sources import deps, listing, origin, patches
+from vllm_forge.sources import deps, listing, origin, tree
 from vllm_forge.sources.origin import Origin
 from vllm_forge.sources.patches import Patch
 from vllm_forge.wheels import policy
@@ -38,7 +38,7 @@ class Work:
     def version(self) -> str:
         """Of the vLLM wheel. `empty` is upstream's word for no device."""
         changes = [self.vllm.sha256] if self.vllm.snapshot else []
-        changes += [patch.sha256 for patch in self.patches]
+        changes += [patch.sha256 for patch in self.patches if patch.origin == "user"]
         own = options.own_label(self.request.local_version, changes)
         return f"{self.plugin.stack.vllm}+{'.'.join(['empty', *own])}"
 
@@ -55,16 +55,12 @@ class Work:
         return self.plugin.stack.operators.get(self.request.target.kernel_folder, ())
 
     @property
-    def too_new(self) -> list[str]:
-        """The optional requirements that have no wheel for the lock's glibc."""
-        return _release(self.plugin).too_new_for(self.machine.lock_glibc)
-
-    @property
     def left_out(self) -> dict[str, str]:
-        losses = catalog.defaults().losses
-        return {
-            name: losses[name] for name in (*recipe.load().drop, *self.too_new) if name in losses
-        }
+        losses, too_new = (
+            catalog.defaults().losses,
+            self.plugin.too_new_for(self.machine.lock_glibc),
+        )
+        return {name: losses[name] for name in (*recipe.load().drop, *too_new) if name in losses}
 
     @property
     def folder(self) -> str:
@@ -85,22 +81,10 @@ def _pinned(dep: deps.Dep) -> str:
     return deps.Dep(dep.name, dep.pin).identity
 
 
-def _release(chosen: Plugin) -> Release:
-    found = catalog.release(chosen.stack.vllm) or catalog.release(chosen.listed.stack.vllm)
-    assert found is not None
-    return found
-
-
-def _lock_glibc(
-    ctx: Context, request: AscendRequest, chosen: Plugin, kernels: Cann | Archive
-) -> str:
+def lock_glibc(chosen: Plugin, hosts: Version | None) -> str:
     """A lock for one glibc installs on every later one, so two locks serve all hosts."""
     usual = chosen.listed.glibc
-    if isinstance(kernels, Archive):
-        floor, hosts = policy.glibc(kernels.file), request.glibc or Version(usual)
-    else:
-        floor, hosts = OLDEST_GLIBC, request.glibc or Version(ctx.host.glibc or usual)
-    return max(floor, usual if hosts >= Version(usual) else OLDEST_GLIBC, key=Version)
+    return OLDEST_GLIBC if hosts and hosts < Version(usual) else usual
 
 
 def vllm_origin(ctx: Context, request: AscendRequest, stack: Stack) -> Origin:
@@ -116,14 +100,18 @@ def vllm_origin(ctx: Context, request: AscendRequest, stack: Stack) -> Origin:
 def settle(ctx: Context, request: AscendRequest, found: Cann | None) -> Work:
     bench.check_model(ctx)
     choice.refuse_early(ctx, request, found)
-    changes = [patches.read(path, "user") for path in request.patches]
     chosen = plugin.settle(ctx, request)
+    changes = tree.series(request.patches, chosen.listed.patches)
     stack = chosen.stack
     interpreter = python.choose(ctx, stack.pythons)
     kernels = choice.kernels(ctx, request, chosen, interpreter.minor, found)
     compiles = isinstance(kernels, Cann) and request.target.kernel_folder in stack.operators
     pins = chosen.deps if compiles else {}
     supplied = options.deps(ctx.settings.dep, f"This build of {request.target.name}", pins)
+    if isinstance(kernels, Archive):
+        glibc = max(lock_glibc(chosen, request.glibc), policy.glibc(kernels.file), key=Version)
+    else:
+        glibc = lock_glibc(chosen, request.glibc or Version(ctx.host.glibc or OLDEST_GLIBC))
     return Work(
         request=request,
         plugin=chosen,
@@ -132,5 +120,5 @@ def settle(ctx: Context, request: AscendRequest, found: Cann | None) -> Work:
         python=interpreter,
         kernels=kernels,
         deps=[deps.settle(name, pin, supplied.get(name)) for name, pin in pins.items()],
-        machine=catalog.machine(request.arch, _lock_glibc(ctx, request, chosen, kernels)),
+        machine=catalog.machine(request.arch, glibc),
     )

@@ -48,7 +48,7 @@ def settle(ctx: Context, request: Request) -> Work:
     bench.check_options(ctx, target)
     chosen, origin = release.settle(ctx, request)
     request = replace(request, release=chosen)
-    patches = tree.series(request)
+    patches = tree.series(request.patches, chosen.targets[target.name].patches)
     choice = python.choose(ctx, request.release.pythons)
     own = [patch for patch in patches if patch.origin == "user"]
     edited = [path for patch in own for path in patch.paths]

@@ -1,0 +1,1 @@
+"""Bundles: all that a build needs, for a machine without a network."""

@@ -1,0 +1,49 @@
+"""Take the user's own files along to the machine or container that will build."""
+
+from __future__ import annotations
+
+import shutil
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from vllm_forge.sources.origin import Origin
+
+
+@dataclass
+class Inputs:
+    """Options that name files, with those files copied under `root`."""
+
+    root: Path
+    prefix: str = ""
+    """What stands for `root` in an option's value."""
+    options: dict[str, list[str]] = field(default_factory=dict)
+
+    def _copy(self, option: str, path: Path, name: str, before: str = "") -> None:
+        number = sum(map(len, self.options.values()))
+        copy = self.root / "inputs" / str(number) / name
+        copy.parent.mkdir(parents=True)
+        if path.is_dir():
+            shutil.copytree(path, copy, ignore=shutil.ignore_patterns(".git"))
+        else:
+            shutil.copyfile(path, copy)
+        value = f"{before}{self.prefix}{copy.relative_to(self.root)}"
+        self.options.setdefault(option, []).append(value)
+
+    def add_source(self, option: str, origin: Origin) -> None:
+        """Without its history, so a release that came from a tag is written down."""
+        if origin.snapshot:
+            self._copy(option, origin.snapshot, origin.project)
+            place = self.root / self.options[option][-1].removeprefix(self.prefix)
+            if origin.version:
+                (place / "PKG-INFO").write_text(
+                    f"Metadata-Version: 2.1\nName: {origin.project}\nVersion: {origin.version}\n"
+                )
+
+    def add_patches(self, option: str, paths: Iterable[Path]) -> None:
+        for path in paths:
+            self._copy(option, path, path.name)
+
+    def add_deps(self, deps: Mapping[str, Path]) -> None:
+        for name, path in deps.items():
+            self._copy("dep", path, path.name, f"{name}=")

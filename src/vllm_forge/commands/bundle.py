@@ -1,0 +1,122 @@
+"""`bundle`: one archive with all that a build needs on a machine without a network."""
+
+from __future__ import annotations
+
+import os
+import tarfile
+import tempfile
+from importlib.metadata import distributions, version
+from pathlib import Path
+from typing import Any, get_args
+
+from vllm_forge import data
+from vllm_forge.bundles import contents, shipment, toolkit, wheels
+from vllm_forge.bundles.inputs import Inputs
+from vllm_forge.bundles.shipment import Shipment
+from vllm_forge.context import Context, Failure
+from vllm_forge.envs import conda, python, uv
+from vllm_forge.errors import HostError, RequestError
+from vllm_forge.matrix import catalog
+from vllm_forge.settings import REPEATABLE
+from vllm_forge.sources import deps
+from vllm_forge.store.digest import file_sha256
+
+_TOP = "vllm-forge-bundle"
+_LAUNCHER = "vllm-forge"
+
+
+def _destination(ctx: Context) -> Path:
+    path = ctx.settings.out
+    if "out" not in ctx.settings.model_fields_set or path.is_dir() or path.suffix != ".tar":
+        raise RequestError("A bundle needs a file of its own.", "Pass --out NAME.tar.")
+    if not os.access(path.parent, os.W_OK):
+        raise RequestError(f"Cannot write in {path.parent}.", "Choose another --out.")
+    return path
+
+
+def _files(ctx: Context, wanted: Shipment, scratch: Path) -> list[Path]:
+    minor, machine = wanted.python.minor, wanted.machine
+    tools = catalog.build_tools_lock().read_text(encoding="utf-8")
+    found = [
+        *wanted.archives,
+        *(path for lock in wanted.conda for path in conda.download_all(ctx, lock, "packages")),
+        *wheels.fetch(ctx, tools, minor, wanted.arch, conda.OLDEST_HOST_GLIBC),
+        *wheels.fetch(ctx, wanted.lock, minor, machine.arch, machine.lock_glibc),
+    ]
+    for dep in wanted.deps:
+        found.append(scratch / dep.bundle_name)
+        with tarfile.open(found[-1], "w") as tar:
+            tar.add(deps.fetch(ctx, dep).path, dep.name)
+    return list({path.name: path for path in found}.values())
+
+
+def _install_toolkit(ctx: Context, wanted: Shipment, folder: Path, scratch: Path) -> Path:
+    """Return the Python that runs it. Its libraries keep the versions that run now."""
+    minor = catalog.defaults().default_python
+    own = python.provide(ctx, python.Choice("conda", minor, None))
+    platform = f"{wanted.arch}-manylinux_{conda.OLDEST_HOST_GLIBC.replace('.', '_')}"
+    running = "".join(f"{each.name}=={each.version}\n" for each in distributions())
+    lock = uv.resolve(ctx, toolkit.requirements(), own, platform, running)
+    options = ["--target", str(folder), "--python-platform", platform, "--compile-bytecode"]
+    uv.install_lock(ctx, own.executable, lock, "the toolkit", options=options)
+    failure = Failure(HostError, "Could not add the toolkit.", "Check the cache's disk.")
+    uv.install_wheel(ctx, own.executable, toolkit.wheel(scratch), failure, options)
+    return python.for_arch(ctx, own, wanted.arch)
+
+
+def _options(ctx: Context, wanted: Shipment, inputs: Inputs) -> dict[str, Any]:
+    names = set(get_args(contents.Option)) - set(REPEATABLE) - {"source"}
+    given = ctx.settings.model_dump(include=names, exclude_defaults=True)
+    files = {name: row if name in REPEATABLE else row[0] for name, row in inputs.options.items()}
+    return given | wanted.settled | {"python": wanted.python.minor} | files
+
+
+def _anonymous(member: tarfile.TarInfo) -> tarfile.TarInfo:
+    member.uid = member.gid = 0
+    member.uname = member.gname = ""
+    member.mode = member.mode & 0o755 | (0o755 if member.mode & 0o100 else 0o644)
+    return member
+
+
+def bundle(ctx: Context) -> dict[str, Any]:
+    path = _destination(ctx)
+    ctx.store.need_network("all that a new bundle needs")
+    is_ascend = ctx.settings.target in catalog.ascend_targets()
+    with ctx.store.scratch() as scratch:
+        top = scratch / _TOP
+        top.mkdir()
+        inputs = Inputs(top, contents.HERE)
+        with ctx.stage("lock") as stage:
+            wanted = (shipment.for_ascend if is_ascend else shipment.for_cpu)(ctx, inputs)
+            stage.summary = f"{len(uv.pins(wanted.lock))} dependencies"
+        with ctx.stage("fetch") as stage:
+            files = _files(ctx, wanted, scratch)
+            interpreter = _install_toolkit(ctx, wanted, top / "toolkit", scratch)
+            stage.summary = f"{len(files)} files"
+        with ctx.stage("pack"), tempfile.TemporaryDirectory(dir=path.parent, prefix=".") as near:
+            record = contents.Contents(
+                forge_version=version("vllm-forge"),
+                arch=wanted.arch,
+                options=_options(ctx, wanted, inputs),  # type: ignore[arg-type]
+                files={file.name: file_sha256(file) for file in files},
+                lock=wanted.lock,
+                not_included=tuple(wanted.not_included),
+            )
+            (top / contents.FILE_NAME).write_text(record.model_dump_json(indent=2), "utf-8")
+            (top / _LAUNCHER).write_bytes((data.RECIPES / "launcher.sh").read_bytes())
+            (top / _LAUNCHER).chmod(0o755)
+            draft = Path(near, path.name)
+            with tarfile.open(draft, "w") as tar:  # nearly all of it is compressed already
+                tar.add(top, _TOP, filter=_anonymous)
+                tar.add(interpreter, f"{_TOP}/python", filter=_anonymous)
+                for file in files:
+                    tar.add(file, f"{_TOP}/{contents.FILES}/{file.name}", filter=_anonymous)
+            draft.replace(path)
+    return {
+        "path": str(path),
+        "size": path.stat().st_size,
+        "sha256": file_sha256(path),
+        "arch": wanted.arch,
+        "launcher": f"{_TOP}/{_LAUNCHER}",
+        "not_included": wanted.not_included,
+    }
