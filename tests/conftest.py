@@ -113,6 +113,12 @@ def tiny(tmp_path_factory, toolchain, arm_toolchain):
 
 
 @pytest.fixture
+def tiny_index(tiny, monkeypatch):
+    """The command line takes the tiny torch."""
+    monkeypatch.setenv("VLLM_FORGE_TORCH_INDEX", tiny[1])
+
+
+@pytest.fixture
 def build(context, warm_cache, tiny):
     """Run the pipeline on the tiny vLLM."""
     source, index = tiny

@@ -11,8 +11,9 @@ import pytest
 from vllm_forge.backends.cpu.work import settle
 from vllm_forge.errors import DownloadError, RequestError
 from vllm_forge.matrix import request
-from vllm_forge.matrix.schema import GitPin
+from vllm_forge.matrix.schema import GitPin, UrlPin
 from vllm_forge.sources import deps
+from vllm_forge.store.digest import file_sha256
 
 MARKER = "include/library.h"
 
@@ -102,6 +103,13 @@ def test_a_wrong_archive(context, pin, member, named):
         deps.fetch(context(), deps.settle("acl", pin, Path("acl.tar")))
 
 
-def test_a_zip_is_told_to_be_unpacked(pin):
-    with pytest.raises(RequestError, match="nor a tar archive"):
-        deps.settle("acl", pin, Path(shutil.make_archive("acl", "zip", "repository/include")))
+def test_a_pinned_zip_is_checked_by_hash(context, pin, server):
+    path = Path(shutil.make_archive(server.root / "acl", "zip", "repository"))
+    pinned = UrlPin(url=f"{server.url}/acl.zip", sha256=file_sha256(path), marker=MARKER)
+    assert (deps.fetch(context(), deps.settle("acl", pinned, None)).path / MARKER).is_file()
+    with pytest.raises(DownloadError, match="is pinned"):
+        deps.fetch(
+            context(), deps.settle("acl", pinned.model_copy(update={"sha256": "0" * 64}), None)
+        )
+    with pytest.raises(RequestError, match="nor a tar or zip"):
+        deps.settle("acl", pin, Path("repository", MARKER))

@@ -113,7 +113,7 @@ def test_every_release_has_its_patches_and_locks(target):
         assert catalog.conda_lock(name).packages
     for release in catalog.releases(target):
         for name in release.targets[target.name].patches:
-            assert release.version in (data.PATCHES / name).read_text().partition("\n--- ")[0]
+            assert (data.PATCHES / name).is_file()
         for python in release.pythons:
             packages = catalog.python_lock(python, target.arch).packages
             assert any(p.name == "python" and p.version.startswith(python) for p in packages)

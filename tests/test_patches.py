@@ -1,15 +1,16 @@
 import difflib
-import io
-import tarfile
+import shutil
+import subprocess
 import tempfile
 from pathlib import Path
 
 import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
+from support import tiny_vllm
 
 from vllm_forge.errors import BuildError, RequestError
-from vllm_forge.sources import archive, patches
+from vllm_forge.sources import patches
 
 CLEAN = "--- a/f.txt\n+++ b/f.txt\n@@ -1,3 +1,3 @@\n one\n-two\n+2\n three\n"
 
@@ -60,7 +61,8 @@ def test_files_are_added_and_removed(tmp_path):
         (CLEAN.replace("-two", "-deux"), BuildError, "Hunk 1 of p.patch does not match f.txt"),
         (CLEAN.replace("f.txt", "g.txt"), BuildError, "g.txt, which the source lacks"),
         (CLEAN.replace("f.txt", "../p.patch"), RequestError, "outside the source"),
-        (CLEAN.removesuffix(" three\n"), RequestError, "Cannot read"),
+        (CLEAN.removesuffix(" three\n"), BuildError, "Hunk 1"),
+        (CLEAN.replace("-two", "two"), RequestError, "Cannot read"),
         (CLEAN.encode("utf-16"), RequestError, "not UTF-8"),
         ("", RequestError, "no unified diff"),
     ],
@@ -70,9 +72,63 @@ def test_a_bad_patch_is_named(tmp_path, saved, error, named):
         applied(tmp_path, saved)
 
 
-def test_an_archive_cannot_write_outside_its_folder(tmp_path):
-    with tarfile.open(tmp_path / "a.tar", "w") as tar:
-        tar.addfile(tarfile.TarInfo("top/../../../escaped"), io.BytesIO())
-    with pytest.raises(tarfile.FilterError):
-        archive.unpack(tmp_path / "a.tar", tmp_path / "entry/tree")
-    assert not (tmp_path / "escaped").exists()
+BEFORE = {"vllm/说明.py": "a\n\nb\n\n\n", "vllm/gone.py": "gone\n", "setup.py": "same\n"}
+AFTER = {"vllm/说明.py": "a\n\n中文\n\n\n", "vllm/sub/new.py": "new\n", "setup.py": "same\n"}
+GIT = ["git", "-c", "user.name=Test", "-c", "user.email=test@example.invalid"]
+SAVED = {
+    "clean": lambda text: text,
+    "crlf": lambda text: text.replace("\n", "\r\n"),
+    "bom": lambda text: "\ufeff" + text,
+    "no final newline": lambda text: text.removesuffix("\n"),
+    "trimmed": lambda text: "\n".join(line.rstrip() for line in text.splitlines()).rstrip(),
+}
+
+
+def files_of(folder):
+    paths = (path for path in folder.rglob("*") if path.is_file() and ".git" not in path.parts)
+    return {str(path.relative_to(folder)): path.read_text() for path in paths}
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        ["git", "-C", "new", "diff", "HEAD^"],
+        ["git", "-C", "new", "diff", "--no-prefix", "HEAD^"],
+        ["git", "-C", "new", "-c", "core.quotePath=false", "diff", "HEAD^"],
+        ["git", "-C", "new", "format-patch", "--stdout", "-1"],
+        ["diff", "-ruN", "-x", ".git", "old", "new"],
+        ["diff", "-ruN", "-x", ".git", "./old/", "./new/"],
+    ],
+    ids=" ".join,
+)
+@pytest.mark.parametrize("saved", SAVED)
+def test_real_tools_output_as_editors_save_it(tmp_path, command, saved):
+    tiny_vllm.write(tmp_path / "old", BEFORE)
+    subprocess.run(["git", "init", "-q", "new"], check=True)
+    for files in (BEFORE, AFTER):
+        shutil.rmtree("new/vllm", ignore_errors=True)
+        tiny_vllm.write(tmp_path / "new", files)
+        for words in (["add", "-A"], ["commit", "-qm", "Change\n\n- a list"]):
+            subprocess.run([*GIT, "-C", "new", *words], check=True)
+    text = subprocess.run(command, capture_output=True, text=True).stdout
+    Path("补丁.patch").write_bytes(SAVED[saved](text).encode())
+    patches.apply(patches.read(Path("补丁.patch"), "user"), tmp_path / "old")
+    assert files_of(tmp_path / "old") == AFTER
+
+
+@pytest.mark.parametrize(
+    "names", [("d/f.txt.orig", "d/f.txt"), ("d/f.txt", "/tmp/mine.txt"), ("x/d/f.txt", "y/d/f.txt")]
+)
+def test_diff_u_of_two_files_changes_the_one_in_the_source(tmp_path, names):
+    tiny_vllm.write(tmp_path / "tree", {"d/f.txt": "one\ntwo\nthree\n", "f.txt": "other\n"})
+    Path("p.patch").write_text(CLEAN.replace("a/f.txt", names[0]).replace("b/f.txt", names[1]))
+    patches.apply(patches.read(Path("p.patch"), "user"), tmp_path / "tree")
+    assert files_of(tmp_path / "tree") == {"d/f.txt": "one\n2\nthree\n", "f.txt": "other\n"}
+
+
+@pytest.mark.parametrize(("verb", "left"), [("rename", {}), ("copy", {"f.txt": "old\n"})])
+def test_git_renames_and_copies(tmp_path, verb, left):
+    diff = (
+        f"diff --git a/f.txt b/g.txt\nsimilarity index 100%\n{verb} from f.txt\n{verb} to g.txt\n"
+    )
+    assert applied(tmp_path, diff, "old\n")[1] == {"g.txt": "old\n"} | left

@@ -143,6 +143,7 @@ def test_a_conda_python_builds_for_every_python(build, tmp_path):
 
 THROWS = """
 #include <exception>
+#include <sstream>
 #include <bits/functexcept.h>
 static int alive;
 struct Counted { Counted() { ++alive; } ~Counted() { --alive; } };
@@ -152,7 +153,9 @@ extern "C" int trial() {
   int result = alive;
   kept = nullptr;
   try { std::__throw_bad_array_new_length(); } catch (std::exception&) { result += 100; }
-  return result + 10 * alive;
+  std::stringstream text;
+  text << "longer than a short string";
+  return result + 10 * alive + 1000 * (text.str() == text.rdbuf()->str() ? text.str().size() : 0);
 }
 """
 
@@ -161,7 +164,7 @@ def test_a_library_runs_on_our_functions_in_place_of_new_libstdcxx(
     context, warm_cache, toolchain, tmp_path
 ):
     compat = libraries.portable(context(cache=warm_cache), toolchain) / "libforge_compat.so"
-    path = library(toolchain, tmp_path, THROWS)
+    path = library(toolchain, tmp_path, THROWS, "-std=c++20", "-fno-inline")
     readelf = [toolchain.tool("readelf"), "-V", path]
     assert "CXXABI_1.3.13" in subprocess.check_output(readelf, text=True)
     elf.drop_version_needs(path, elf.exports(compat))
@@ -173,4 +176,4 @@ def test_a_library_runs_on_our_functions_in_place_of_new_libstdcxx(
         "import ctypes, os, sys; ctypes.CDLL('libstdc++.so.6', os.RTLD_NOW)\n"
         "ctypes.CDLL(sys.argv[1], os.RTLD_GLOBAL); print(ctypes.CDLL(sys.argv[2]).trial())"
     )
-    assert json.loads(subprocess.check_output([sys.executable, "-c", code, compat, path])) == 101
+    assert json.loads(subprocess.check_output([sys.executable, "-c", code, compat, path])) == 26101

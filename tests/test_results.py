@@ -45,9 +45,10 @@ def test_any_reason_gives_well_formed_junit(reason):
         assert failure.get("message") == reason
 
 
-def test_a_version_1_manifest_opens_whole(tmp_path):
-    shutil.copy(STORED, tmp_path / "manifest.json")
-    assert manifest.read(tmp_path).model_dump_json(indent=2) + "\n" == STORED.read_text()
+@pytest.mark.parametrize("stored", [STORED, STORED.with_stem("manifest-1-ascend")])
+def test_a_version_1_manifest_opens_whole(tmp_path, stored):
+    shutil.copy(stored, tmp_path / "manifest.json")
+    assert manifest.read(tmp_path).model_dump_json(indent=2) + "\n" == stored.read_text()
 
 
 @pytest.mark.parametrize(

@@ -77,3 +77,12 @@ def test_sync_touches_only_what_changed(tmp_path):
     untouched = {path.name: path.stat().st_mtime == 1 for path in target.iterdir()}
     assert untouched == {"same": True, "edited": False, "generated": True}
     assert (target / "edited").read_text() == "two"
+
+
+@pytest.mark.parametrize("left", [BODY[:100], b"other bytes"], ids=["a start", "damaged"])
+def test_a_download_goes_on_from_an_earlier_run(get, server, context, left):
+    part = context().store.place("downloads", ["file", SHA256]).with_suffix(".part")
+    part.parent.mkdir(parents=True)
+    part.write_bytes(left)
+    assert get().read_bytes() == BODY
+    assert server.requests[0][1] == f"bytes={len(left)}-"

@@ -2,7 +2,10 @@
 
 import tarfile
 
+from unidiff import PatchSet
+
 from support.wheels import library, make_wheel
+from vllm_forge import data
 
 CMAKE = """
 cmake_minimum_required(VERSION 3.26)
@@ -84,6 +87,7 @@ FILES = {
     "csrc/cpu/dnnl_kernels.cpp": (
         '#include <oneapi/dnnl/dnnl.hpp>\nextern "C" int product() { return from_onednn(); }\n'
     ),
+    "requirements/cpu.txt": "torch==2.14.0+cpu\n",
     "vllm/__init__.py": "",
     "vllm/_version.py": "__version__ = version = '0.35.0'\n",
     "vllm/probing.py": "import torch\n\nAMX = torch.cpu._is_amx_tile_supported()\n",
@@ -123,6 +127,17 @@ def write(folder, files):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(text)
     return folder
+
+
+def fork(folder, version="0.35.0"):
+    """A source that takes a listed release's real recipe: it has every line that we patch."""
+    files = FILES | {"PKG-INFO": f"Name: vllm\nVersion: {version}\n"}
+    files |= {"csrc/cpu/block_table.cpp": "", "csrc/cpu/input_batch.cpp": ""}
+    for path in data.PATCHES.glob("*/*.patch"):
+        for file in PatchSet(path.read_text()):
+            lines = "".join(line.value for hunk in file for line in hunk.source_lines())
+            files[file.path] = files.get(file.path, "") + lines
+    return write(folder, files)
 
 
 def source_archive(folder):

@@ -30,6 +30,20 @@ void release_reference(void** self) noexcept { destroy_pointer(self); }
 
 void throw_bad_length() { __cxa_throw_bad_array_new_length(); }
 
+// C++20 calls `str() const&` where the old library has only `str() const`. The destructor is never
+// called; it makes the result travel by address, as a std::string does.
+struct String {
+  ~String();
+};
+#define FORWARD_STR(name, mangled)                                                         \
+  String old_##name(const void*)                                                           \
+      __asm__("_ZNKSt7__cxx11" mangled "IcSt11char_traitsIcESaIcEE3strEv");                \
+  String name(const void*) __asm__("_ZNKRSt7__cxx11" mangled "IcSt11char_traitsIcESaIcEE3strEv"); \
+  String name(const void* self) { return old_##name(self); }
+FORWARD_STR(buffer_text, "15basic_stringbuf")
+FORWARD_STR(stream_text, "18basic_stringstream")
+FORWARD_STR(output_text, "19basic_ostringstream")
+
 // Catching first lets the terminate handler print the exception.
 [[noreturn]] void __cxa_call_terminate(void* exception) noexcept {
   if (exception) __cxa_begin_catch(exception);

@@ -22,9 +22,9 @@ _KEPT = {"vllm", "cache", "index_url", "conda_channel", "env", "offline"}
 """A user's target, patches or torch index must not shape what every user gets."""
 
 
-def _steering(borrowed: Steering, source: Path) -> dict[str, Any]:
-    batches = ([name for name in batch if (source / name).is_file()] for batch in borrowed.batches)
-    fitted = borrowed.model_copy(update={"batches": tuple(map(tuple, filter(None, batches)))})
+def _steering(own: Steering, nearest: Steering, source: Path) -> dict[str, Any]:
+    batches = ([name for name in batch if (source / name).is_file()] for batch in nearest.batches)
+    fitted = own.model_copy(update={"batches": tuple(map(tuple, filter(None, batches)))})
     return fitted.model_dump(exclude_defaults=True)
 
 
@@ -47,7 +47,9 @@ def lock(ctx: Context) -> dict[str, Any]:
             stage.summary = f"{job.patch_count} patches apply"
         name = catalog.runtime_lock(plan.release.version, target.arch).name
         texts[matrix / data.LOCKS.name / name] = made.lock
-        steerings[target.name] = _steering(asked.release.targets[target.name], source.path)
+        steerings[target.name] = _steering(
+            plan.steering, asked.release.targets[target.name], source.path
+        )
 
     release, file = plan.release, job.work.origin.archive
     listed, path = catalog.release(release.version), Path("releases", f"{release.version}.toml")

@@ -68,7 +68,9 @@ def _target(name: str | None) -> Target:
 
 def for_glibc(target: Target, glibc: str | None) -> Target:
     """A lock for one glibc installs on every later one, so two locks serve all hosts."""
-    if not glibc or options.glibc(glibc, target.name, target.glibc) >= Version(target.lock_glibc):
+    if glibc is None or options.glibc(glibc, target.name, target.glibc) >= Version(
+        target.lock_glibc
+    ):
         return target
     return target.model_copy(update={"lock_glibc": target.glibc})
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -32,6 +33,15 @@ class Source:
     """A file or a folder, which is only ever read."""
     key: str
     """A hash that stands for its content."""
+
+
+def covers(name: str, release: Version) -> bool:
+    """Whether one of our patches is meant for this release, by the range that it states."""
+    text = (data.PATCHES / name).read_text(encoding="utf-8")
+    stated = re.search(r"(?m)^Covers: (\S+) (?:and later|to (\S+))$", text)
+    assert stated, f"{name} has no Covers line"
+    base = Version(release.base_version)
+    return Version(stated[1]) <= base <= (Version(stated[2]) if stated[2] else base)
 
 
 def series(users: Iterable[Path], ours: Iterable[str]) -> list[Patch]:

@@ -46,7 +46,9 @@ def settle(ctx: Context, request: Request) -> tuple[Release, Origin]:
     torch = torch_pin(tree.prepare(ctx, found.fetch(ctx), []))
     why = f"the nearest listed to {found.name}, which is vLLM {version} and pins torch {torch}"
     ctx.chose("recipe", nearest.version, why)
+    borrowed = nearest.targets[target.name]
+    ours = tuple(name for name in borrowed.patches if tree.covers(name, version))
     # Which files can be compiled as one is known only of the listed source itself.
-    steering = nearest.targets[target.name].model_copy(update={"batches": ()})
+    steering = borrowed.model_copy(update={"patches": ours, "batches": ()})
     changes = {"version": str(version), "torch": torch, "targets": {target.name: steering}}
     return nearest.model_copy(update=changes), found

@@ -1,0 +1,58 @@
+"""The listed releases against their real sources, and listing another."""
+
+import json
+import tarfile
+from pathlib import Path
+
+import pytest
+from packaging.version import Version
+
+from vllm_forge.backends.cpu.release import torch_pin
+from vllm_forge.envs import uv
+from vllm_forge.matrix import catalog
+from vllm_forge.matrix.schema import Release
+from vllm_forge.sources import listing, patches, tree
+
+pytestmark = pytest.mark.toolchain
+LISTED = catalog.releases(catalog.targets()["cpu-x86"])
+
+
+def test_which_releases_are_listed():
+    assert [release.version for release in LISTED] == ["0.32.0", "0.33.0", "0.34.0", "0.35.0"]
+
+
+@pytest.mark.parametrize("version", ["0.23.0", *(release.version for release in LISTED)])
+def test_our_patches_apply(warm, tmp_path, version):
+    """The oldest release that we take borrows the first listed recipe."""
+    release = catalog.release(version)
+    steerings = (release.targets or LISTED[0].targets).values()
+    listed = {name for steering in steerings for name in steering.patches}
+    names = {name for name in listed if tree.covers(name, Version(version))}
+    assert names == listed or not release.targets
+    series = tree.series([], sorted(names.union(release.ascend.patches if release.ascend else ())))
+    named = {
+        name for s in release.targets.values() for b in (*s.batches, s.add_sources) for name in b
+    }
+    wanted = {"requirements/cpu.txt", *named, *(path for patch in series for path in patch.paths)}
+    with tarfile.open(listing.fetch(warm, "vllm", release.source)) as tar:
+        members = (member for member in tar if member.name.partition("/")[2] in wanted)
+        tar.extractall(tmp_path, members, filter="data")
+    source = tmp_path / f"vllm-{version}"
+    for patch in series:
+        patches.apply(patch, source)
+    assert "_cpu_variant" in (source / "vllm/__init__.py").read_text()
+    assert all((source / name).is_file() for name in named)
+    assert torch_pin(tree.Source(source, "")) == release.torch
+
+
+def test_lock_lists_a_new_release(forge, warm_cache, monkeypatch):
+    monkeypatch.setenv("VLLM_FORGE_CACHE", str(warm_cache))
+    monkeypatch.setenv("VLLM_FORGE_PATCH", "absent.patch")
+    done = forge("lock", "--vllm", "0.31", "--out", ".", "--json")
+    assert json.loads(done.stdout)["recipe"] == "0.32.0", done.stderr
+    made = catalog.read(Path("build_matrix/releases/0.31.0.toml"), Release)
+    assert (made.torch, made.source.file) == ("2.13.0", "vllm-0.31.0.tar.gz")
+    assert made.targets.keys() == catalog.targets().keys()
+    for arch in ("x86_64", "aarch64"):
+        lock = Path(f"build_matrix/locks/runtime-0.31.0-{arch}.txt").read_text()
+        assert (uv.pins(lock)["torch"].version, "://" in lock) == ("2.13.0", False)
