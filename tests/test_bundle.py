@@ -93,8 +93,8 @@ def test_what_a_bundle_lacks_or_has_damaged_is_named_and_never_fetched(
 
 @pytest.mark.toolchain
 def test_a_bundle_for_another_architecture(forge, make):
-    packed = make("arm.tar", "--target", "cpu-aarch64", "--onednn", "none")
-    with tarfile.open(packed) as tar:
+    packed = make("out/arm.tar.gz", "--target", "cpu-aarch64", "--onednn", "none")
+    with tarfile.open(packed, "r:gz") as tar:
         tar.extractall(filter="data")
     top = Path("vllm-forge-bundle")
     for program in ("python/bin/python", "toolkit/bin/uv", "toolkit/bin/patchelf"):
@@ -122,7 +122,8 @@ def test_the_wheel_that_fits_best_is_preferred():
     ("words", "named"),
     [
         (["bundle", *X86], "--out NAME.tar"),
-        (["bundle", *X86, "--out", "absent/a.tar"], "Cannot write"),
+        (["bundle", *X86, "--out", f"{os.devnull}/a.tar"], "Cannot write"),
+        (["bundle", *X86, "--out", "a.zip"], "tar archive"),
         (["bundle", *X86, "--arch", "aarch64", "--out", "a.tar"], "x86_64"),
         (["build", "--bundle", "absent.tar"], "not a bundle"),
         (["build", "--bundle", "."], "bundle.json"),

@@ -16,6 +16,7 @@ from vllm_forge.bundles.shipment import Shipment
 from vllm_forge.context import Context, Failure
 from vllm_forge.envs import conda, python, uv
 from vllm_forge.errors import HostError, RequestError
+from vllm_forge.host.resources import nearest_existing
 from vllm_forge.matrix import catalog
 from vllm_forge.settings import REPEATABLE
 from vllm_forge.sources import deps
@@ -27,10 +28,13 @@ _LAUNCHER = "vllm-forge"
 
 def _destination(ctx: Context) -> Path:
     path = ctx.settings.out
-    if "out" not in ctx.settings.model_fields_set or path.is_dir() or path.suffix != ".tar":
+    if "out" not in ctx.settings.model_fields_set or path.is_dir():
         raise RequestError("A bundle needs a file of its own.", "Pass --out NAME.tar.")
-    if not os.access(path.parent, os.W_OK):
-        raise RequestError(f"Cannot write in {path.parent}.", "Choose another --out.")
+    if path.suffix in (".zip", ".xz", ".bz2", ".zst"):
+        raise RequestError("A bundle is a tar archive, or a .tar.gz.", "Pass --out NAME.tar.")
+    parent = nearest_existing(path.parent)
+    if not (parent.is_dir() and os.access(parent, os.W_OK)):
+        raise RequestError(f"Cannot write in {parent}.", "Choose another --out.")
     return path
 
 
@@ -71,6 +75,13 @@ def _options(ctx: Context, wanted: Shipment, inputs: Inputs) -> dict[str, Any]:
     return given | wanted.settled | {"python": wanted.python.minor} | files
 
 
+def _create(path: Path) -> tarfile.TarFile:
+    """Nearly all of it is compressed already."""
+    if path.suffix in (".gz", ".tgz"):
+        return tarfile.open(path, "w:gz", compresslevel=1)
+    return tarfile.open(path, "w")
+
+
 def _anonymous(member: tarfile.TarInfo) -> tarfile.TarInfo:
     member.uid = member.gid = 0
     member.uname = member.gname = ""
@@ -93,6 +104,7 @@ def bundle(ctx: Context) -> dict[str, Any]:
             files = _files(ctx, wanted, scratch)
             interpreter = _install_toolkit(ctx, wanted, top / "toolkit", scratch)
             stage.summary = f"{len(files)} files"
+        path.parent.mkdir(parents=True, exist_ok=True)
         with ctx.stage("pack"), tempfile.TemporaryDirectory(dir=path.parent, prefix=".") as near:
             record = contents.Contents(
                 forge_version=version("vllm-forge"),
@@ -106,7 +118,7 @@ def bundle(ctx: Context) -> dict[str, Any]:
             (top / _LAUNCHER).write_bytes((data.RECIPES / "launcher.sh").read_bytes())
             (top / _LAUNCHER).chmod(0o755)
             draft = Path(near, path.name)
-            with tarfile.open(draft, "w") as tar:  # nearly all of it is compressed already
+            with _create(draft) as tar:
                 tar.add(top, _TOP, filter=_anonymous)
                 tar.add(interpreter, f"{_TOP}/python", filter=_anonymous)
                 for file in files:
