@@ -32,8 +32,11 @@ def _refuse_if_huge(archive: Path, sizes: Iterable[int], max_gib: int) -> None:
             )
 
 
-def unpack(archive: Path, tree: Path, max_gib: int = MAX_SOURCE_GIB) -> None:
-    """Unpack into `tree`, without a single top folder. Nothing is written outside its parent."""
+def unpack(archive: Path, tree: Path, max_gib: int = MAX_SOURCE_GIB, marker: str = "") -> None:
+    """Unpack into `tree`. Nothing is written outside its parent.
+
+    A single top folder is dropped, unless it is part of `marker`, a file that the tree must have.
+    """
     if not hasattr(tarfile, "data_filter"):
         raise HostError(
             "This Python cannot unpack archives safely.",
@@ -56,5 +59,6 @@ def unpack(archive: Path, tree: Path, max_gib: int = MAX_SOURCE_GIB) -> None:
         ) from error
     # macOS adds a hidden file beside each folder of a tar, and a folder of them to a zip.
     tops = [path for path in unpacked.iterdir() if not path.name.startswith((".", "__MACOSX"))]
-    (tops[0] if len(tops) == 1 and tops[0].is_dir() else unpacked).rename(tree)
+    wrapped = len(tops) == 1 and tops[0].is_dir() and not (unpacked / marker).is_file()
+    (tops[0] if wrapped else unpacked).rename(tree)
     shutil.rmtree(unpacked, ignore_errors=True)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import shutil
 import subprocess
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from vllm_forge.context import Context, Failure
@@ -133,15 +134,16 @@ def fetch(ctx: Context, dep: Dep) -> Source:
         return Source(dep.path, dep.identity)
 
     def make(folder: Path) -> None:
+        tree = folder / "tree"
+        unpack = partial(archive.unpack, tree=tree, marker=dep.pin.marker)
         if dep.path:
-            archive.unpack(dep.path, folder / "tree")
-            _recognise(dep, folder / "tree")
+            unpack(dep.path)
+            _recognise(dep, tree)
         elif sha256 := _bundled(ctx, dep):
-            packed = download(ctx.store, dep.bundle_name, sha256, str, lambda *_: None)
-            archive.unpack(packed, folder / "tree")
+            unpack(download(ctx.store, dep.bundle_name, sha256, str, lambda *_: None))
         elif isinstance(dep.pin, GitPin):
-            _clone(ctx, dep, dep.pin, folder / "tree")
+            _clone(ctx, dep, dep.pin, tree)
         else:
-            archive.unpack(_download(ctx, dep, dep.pin), folder / "tree")
+            unpack(_download(ctx, dep, dep.pin))
 
     return Source(ctx.store.entry("deps", dep.identity, make) / "tree", dep.identity)
