@@ -11,7 +11,7 @@ from xml.etree import ElementTree
 import pytest
 from support.wheels import library
 
-from vllm_forge.backends.cpu import libraries
+from vllm_forge.backends.cpu import libraries, recipe
 from vllm_forge.errors import BuildError, CheckError, RequestError
 from vllm_forge.wheels import elf, manifest, result
 from vllm_forge.wheels.checks import Check
@@ -177,3 +177,28 @@ def test_a_library_runs_on_our_functions_in_place_of_new_libstdcxx(
         "ctypes.CDLL(sys.argv[1], os.RTLD_GLOBAL); print(ctypes.CDLL(sys.argv[2]).trial())"
     )
     assert json.loads(subprocess.check_output([sys.executable, "-c", code, compat, path])) == 26101
+
+
+WAITS = """
+#include <condition_variable>
+#include <thread>
+extern "C" int trial() {
+  std::mutex mutex;
+  std::condition_variable changed;
+  int value = 0;
+  std::unique_lock lock(mutex);
+  std::thread other([&] { std::lock_guard held(mutex); value = 42; changed.notify_one(); });
+  changed.wait(lock, [&] { return value != 0; });
+  other.join();
+  return value;
+}
+"""
+
+
+def test_threads_wait_without_a_new_libstdcxx(toolchain, tmp_path):
+    compat = recipe.FOLDER / "src/cxx_compat.cpp"
+    path = library(toolchain, tmp_path, WAITS, compat, "-pthread", "-Wl,-Bsymbolic")
+    versions = subprocess.check_output([toolchain.tool("readelf"), "-V", path], text=True)
+    assert "GLIBCXX_3.4.30" not in versions
+    code = "import ctypes, sys; print(ctypes.CDLL(sys.argv[1]).trial())"
+    assert int(subprocess.check_output([sys.executable, "-c", code, path], timeout=60)) == 42

@@ -44,6 +44,13 @@ FORWARD_STR(buffer_text, "15basic_stringbuf")
 FORWARD_STR(stream_text, "18basic_stringstream")
 FORWARD_STR(output_text, "19basic_ostringstream")
 
+// std::condition_variable::wait got a new symbol version in GCC 12. The variable is a
+// pthread_cond_t, and a std::unique_lock begins with the address of its mutex.
+int pthread_cond_wait(void* condition, void* mutex);
+void wait_for_signal(void* self, void* const* lock)
+    __asm__("_ZNSt18condition_variable4waitERSt11unique_lockISt5mutexE");
+void wait_for_signal(void* self, void* const* lock) { pthread_cond_wait(self, *lock); }
+
 // Catching first lets the terminate handler print the exception.
 [[noreturn]] void __cxa_call_terminate(void* exception) noexcept {
   if (exception) __cxa_begin_catch(exception);
