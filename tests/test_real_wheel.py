@@ -13,7 +13,7 @@ from support.wheels import repack
 
 from vllm_forge.envs import python
 from vllm_forge.matrix import catalog
-from vllm_forge.smoke import ascend, bench, levels, sandbox
+from vllm_forge.smoke import ascend, bench, levels, sandbox, server
 from vllm_forge.wheels.wheel import open_wheel
 
 pytestmark = [pytest.mark.result, pytest.mark.usefixtures("users_cache")]
@@ -128,7 +128,8 @@ def test_the_float16_comparison_that_an_npu_gets(context, tmp_path, change, stat
     def edit(files):
         files[RUNNER] = files[RUNNER].replace(LOGITS, LOGITS + change)
 
-    ctx, target = context(smoke="generate"), catalog.targets()["cpu-x86"]
+    # On a CPU, log probabilities need the compiler that this level brings.
+    ctx, target = context(smoke="serve"), catalog.targets()["cpu-x86"]
     interpreter = python.provide(ctx, python.choose(ctx, ["3.12"]))
     scope, lock = levels.scope(ctx, target, target.variants), RESULT / "requirements.lock"
     ready = bench.prepare(ctx, target, scope, interpreter, lock.read_text())
@@ -137,13 +138,13 @@ def test_the_float16_comparison_that_an_npu_gets(context, tmp_path, change, stat
         (check,) = box.run_checks(
             "check_generate",
             {"generate": "generate"},
-            # Log probabilities would otherwise need a compiler.
-            {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "TORCH_COMPILE_DISABLE": "1"},
+            {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"} | server.compiler_variables(box),
             reference=box.reference,
             engine=sandbox.ENGINE | {"dtype": "float16"},
             tolerance=ascend.TOLERANCE,
         )
-    assert (check.status, "at step" in str(check.reason)) == (status, status == "failed")
+    assert check.status == status, check.reason
+    assert status == "passed" or "at step" in check.reason
 
 
 def test_a_server_that_does_not_start(smoke):

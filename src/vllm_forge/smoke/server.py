@@ -23,7 +23,7 @@ def _free_port() -> int:
         return int(probe.getsockname()[1])
 
 
-def _compiler_variables(box: Sandbox) -> dict[str, str]:
+def compiler_variables(box: Sandbox) -> dict[str, str]:
     """torch's inductor compiles the model with CXX, and hashes its headers with `openssl`."""
     toolchain = box.bench.toolchain
     assert toolchain is not None
@@ -58,7 +58,7 @@ def check(box: Sandbox, small_shared_memory: bool) -> list[Check]:
         options["chat_template"] = reference["chat_template"]
     argv = [str(box.venv.bin / "vllm"), "serve", reference["model"]]
     argv += [f"{flag(name)}={value}" for name, value in options.items()]
-    env, remark = box.env | _compiler_variables(box), None
+    env, remark = box.env | compiler_variables(box), None
     if small_shared_memory:
         env["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
         remark = "with VLLM_ENABLE_V1_MULTIPROCESSING=0, since /dev/shm is too small for a worker"
