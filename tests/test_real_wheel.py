@@ -143,8 +143,7 @@ def test_the_float16_comparison_that_an_npu_gets(context, tmp_path, change, stat
             engine=sandbox.ENGINE | {"dtype": "float16"},
             tolerance=ascend.TOLERANCE,
         )
-    assert check.status == status, check.reason
-    assert status == "passed" or "at step" in check.reason
+    assert (check.status, "at step" in str(check.reason)) == (status, status == "failed"), check
 
 
 def test_a_server_that_does_not_start(smoke):
