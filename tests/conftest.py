@@ -67,6 +67,15 @@ def warm_cache(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def other_cache(tmp_path_factory):
+    """As on another machine: deeper, and reached through a link."""
+    folder = tmp_path_factory.mktemp("other")
+    (folder / "deeper/cache").mkdir(parents=True)
+    (folder / "link").symlink_to(sharing_downloads(folder / "deeper/cache"))
+    return folder / "link"
+
+
+@pytest.fixture(scope="session")
 def ascend_cache(tmp_path_factory):
     """Without a space in its path, which the plugin's scripts cannot take."""
     return sharing_downloads(tmp_path_factory.mktemp("ascend"))

@@ -12,10 +12,11 @@ from pathlib import Path
 
 from vllm_forge import process
 from vllm_forge.diagnose import first_error
-from vllm_forge.errors import ForgeError, HostError
+from vllm_forge.errors import ForgeError, HostError, OutOfMemory
 from vllm_forge.host.cpu import probe
 from vllm_forge.reporter import Reporter
 from vllm_forge.settings import Settings
+from vllm_forge.store import trim
 from vllm_forge.store.cache import Store
 
 
@@ -40,7 +41,7 @@ class Context:
         self.host = probe()
         self.store = Store(settings.cache, reporter, offline=settings.offline)
         name = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.log"
-        self.log = process.Log(settings.cache / "logs" / name)
+        self.log = process.Log(settings.cache / trim.LOGS / name)
         self.timings: dict[str, float] = {}
         self.choices: dict[str, str] = {}
 
@@ -78,9 +79,10 @@ def blame_host(child: process.Child) -> None:
     """Raise HostError if a child that went wrong shows that the machine is at fault."""
     finding = first_error(child.lines)
     if finding.rule and finding.rule.host:
-        raise HostError(f"This machine could not go on:\n{finding.excerpt}", finding.rule.fix or "")
+        error = OutOfMemory if finding.rule.memory else HostError
+        raise error(f"This machine could not go on:\n{finding.excerpt}", finding.rule.fix or "")
     if child.process.returncode == -signal.SIGKILL and not child.stopped:
-        raise HostError(
+        raise OutOfMemory(
             "A process was killed, which usually means that the machine ran out of memory.",
             "Free some memory, or raise the container's limit, and run again.",
         )

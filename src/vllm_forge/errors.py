@@ -32,6 +32,10 @@ class HostError(ForgeError):
     kind = "host"
 
 
+class OutOfMemory(HostError):
+    """Fewer jobs at once may fit."""
+
+
 class DownloadError(ForgeError):
     exit_code = 4
     kind = "download"

@@ -28,6 +28,10 @@ def prepare(ctx: Context, job: Job) -> Build:
 
 
 def build(ctx: Context, job: Job) -> tuple[Path, Manifest]:
+    return ctx.store.trusting(lambda: _stages(ctx, job))
+
+
+def _stages(ctx: Context, job: Job) -> tuple[Path, Manifest]:
     ready = prepare(ctx, job)
     for name, compile_library in ready.libraries.items():
         with ctx.stage(name):

@@ -7,6 +7,7 @@ import re
 import shlex
 import signal
 import subprocess
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -14,7 +15,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import psutil
+from vllm_forge import reaper
 
 Argv = Sequence[str | Path]
 
@@ -91,21 +92,41 @@ class Child:
         return f"died of {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
 
 
-def _stop_session(leader: subprocess.Popen[str]) -> None:
-    """End all that `leader` started. ninja and vLLM leave its process group, not its session."""
-
-    def members() -> Iterator[psutil.Process]:
-        for process in psutil.process_iter():
-            with suppress(OSError, psutil.Error):
-                if os.getsid(process.pid) == leader.pid:
-                    yield process
-
-    for number in (signal.SIGTERM, signal.SIGKILL):
-        for process in members():
-            with suppress(psutil.Error):
-                process.send_signal(number)
-        with suppress(subprocess.TimeoutExpired):
-            leader.wait(timeout=10)
+@contextmanager
+def _session(
+    words: list[str], env: Mapping[str, str], cwd: Path | None
+) -> Iterator[subprocess.Popen[str]]:
+    """A process in a session of its own, which the reaper ends if we die before we can."""
+    with subprocess.Popen(
+        [sys.executable, "-I", "-S", reaper.__file__],
+        env=toolkit_environment(),
+        cwd="/",
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        bufsize=0,
+        start_new_session=True,
+    ) as watcher:
+        assert watcher.stdin is not None
+        leader = subprocess.Popen(
+            words,
+            env=env,
+            cwd=cwd,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            encoding="utf-8",
+            errors="replace",
+            start_new_session=True,
+            umask=0o022,
+        )
+        try:
+            watcher.stdin.write(b"%d" % leader.pid)
+            yield leader
+        finally:
+            reaper.end(leader.pid)
+            watcher.kill()
+            leader.poll()
 
 
 @contextmanager
@@ -120,24 +141,11 @@ def start(
     """Run `argv` for the length of the block. Neither it nor its children outlive the block."""
     words = [str(word) for word in argv]
     log.write(f"$ {shlex.join(words)}")
-    process = subprocess.Popen(
-        words,
-        env=env,
-        cwd=cwd,
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        encoding="utf-8",
-        errors="replace",
-        start_new_session=True,
-        umask=0o022,
-    )
-    child = Child(process)
 
-    def pump() -> None:
-        assert process.stdout is not None
-        with process.stdout:
-            for raw in process.stdout:
+    def pump(child: Child) -> None:
+        assert child.process.stdout is not None
+        with child.process.stdout as output:
+            for raw in output:
                 line = redact(raw.rstrip("\n"))
                 child.lines.append(line)
                 with suppress(OSError):  # on a full disk the child must still be heard to its end
@@ -145,14 +153,19 @@ def start(
                 if on_line:
                     on_line(line)
 
-    reader = threading.Thread(target=pump, daemon=True)
+    reader = None
     try:
-        reader.start()
-        yield child
+        with _session(words, env, cwd) as process:
+            child = Child(process)
+            reader = threading.Thread(target=pump, args=[child], daemon=True)
+            reader.start()
+            try:
+                yield child
+            finally:
+                child.stopped = process.poll() is None
     finally:
-        child.stopped = process.poll() is None
-        _stop_session(process)
-        reader.join(timeout=10)
+        if reader and reader.is_alive():
+            reader.join(timeout=10)
 
 
 def run(

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
 
 import tomli
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from vllm_forge import data
 from vllm_forge.errors import RequestError
@@ -39,12 +40,48 @@ def _torch_index(value: str) -> str:
     return value
 
 
+def _user_path(path: Path) -> Path:
+    return Path(os.path.expanduser(path)).absolute()  # noqa: PTH111
+
+
+def _compile_cache(value: str) -> str:
+    """ccache's address of a store, with any attributes after `|`. A folder becomes one."""
+    address, bar, attributes = value.partition("|")
+    if not re.match(r"[\w+]+:", address):
+        address = _user_path(Path(address)).as_uri()
+    parts = urlsplit(address)
+    served = parts.scheme in ("redis", "http") and parts.hostname
+    if not (served or address.startswith("file:/")) or re.search(r"\s", address + attributes):
+        raise ValueError("Input should be a folder, or a redis or http address without spaces")
+    return address + bar + attributes
+
+
+def _amount(units: Mapping[str, int], example: str) -> BeforeValidator:
+    """A number needs its unit: read as seconds or bytes, a bare 20 would empty the cache."""
+
+    def parse(value: object) -> int | None:
+        if value is None or str(value) == "0":
+            return None if value is None else 0
+        found = re.fullmatch(r"([0-9]{1,12}(?:\.[0-9]+)?) ?([a-z]+)", str(value).strip().lower())
+        if not found or found[2] not in units:
+            raise ValueError(f"Input should be a number and a unit, such as {example}")
+        return round(float(found[1]) * units[found[2]])
+
+    return BeforeValidator(parse)
+
+
 def _default_cache() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "vllm-forge"
 
 
 Url = Annotated[str, AfterValidator(_url)]
-UserPath = Annotated[Path, AfterValidator(lambda path: Path(os.path.expanduser(path)).absolute())]  # noqa: PTH111
+UserPath = Annotated[Path, AfterValidator(_user_path)]
+_SECONDS = {"h": 3600, "d": 24 * 3600, "w": 7 * 24 * 3600}
+_BYTES = {
+    letter + ending: base**power
+    for power, letter in enumerate("kmgt", 1)
+    for ending, base in (("", 1000), ("b", 1000), ("ib", 1024))
+}
 
 
 class Settings(BaseModel):
@@ -110,7 +147,9 @@ class Settings(BaseModel):
     )
     emulate: str | None = Field(None, description="Run the checks under QEMU as this CPU model.")
     jobs: int | None = Field(
-        None, ge=1, description="Compilers at once. Default: what the cores and memory allow."
+        None,
+        ge=1,
+        description="The most compilers at once. Default: what the cores and memory allow.",
     )
     mirror: Literal["tuna", "aliyun", "huawei"] | None = Field(
         None, description="Download from mirrors in China: tuna, aliyun or huawei."
@@ -122,8 +161,15 @@ class Settings(BaseModel):
     out: UserPath = Field(
         Path("dist"), description="The folder for results, or a bundle's file. Default: dist."
     )
+    older_than: Annotated[int | None, _amount(_SECONDS, "12h, 30d or 2w")] = Field(
+        None, description="Remove what has gone unused for this long, such as 12h, 30d or 2w."
+    )
+    max_size: Annotated[int | None, _amount(_BYTES, "500MB or 20GiB")] = Field(
+        None, description="Remove the longest unused until this is left, such as 20GB, or 0."
+    )
 
     cache: UserPath = Field(default_factory=_default_cache)
+    compile_cache: Annotated[str, AfterValidator(_compile_cache)] | None = None
     index_url: Url | None = None
     torch_index: Annotated[str, AfterValidator(_torch_index)] = "auto"
     ascend_index: Url | None = None

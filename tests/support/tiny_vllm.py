@@ -150,6 +150,7 @@ def source_archive(folder):
 def torch_wheel(folder, toolchain):
     headers = ("ATen/Dispatch.h", "ATen/Parallel.h", "torch/library.h", "torch/types.h")
     files = {f"torch/include/{name}": "int from_torch();\n" for name in headers}
+    files["torch/include/ATen/Dispatch.h"] = "inline auto torch_header() { return __FILE__; }\n"
     files["torch/include/torch/csrc/api/include/empty.h"] = ""
     files["torch/version.py"] = "cuda = None\n"
     for name in ("libtorch_cpu.so", "libc10.so"):

@@ -30,13 +30,10 @@ variable_watch(CPUINFO forge_replace_cpuinfo)
 set(OPEN_MP gomp) # upstream looks for it where a cross compiler does not keep it
 set(ENV{ACL_ROOT_DIR} "${FORGE_RECIPE}/cmake/acl")
 
-# Error messages hold file names, which must not tell where the wheel was built.
-add_compile_options(
-  "-ffile-prefix-map=${CMAKE_SOURCE_DIR}=vllm"
-  "-ffile-prefix-map=${CMAKE_BINARY_DIR}=build"
-  "-ffile-prefix-map=${FORGE_RECIPE}=recipe"
-  "-ffile-prefix-map=${FORGE_TOOLCHAIN}=toolchain"
-  "-ffile-prefix-map=${FORGE_TORCH_ROOT}=torch")
+include("${CMAKE_CURRENT_LIST_DIR}/paths.cmake")
+forge_rename("${CMAKE_SOURCE_DIR}" vllm)
+forge_rename("${FORGE_RECIPE}" recipe)
+forge_rename("${FORGE_TORCH_ROOT}" torch)
 
 add_library(forge_compat STATIC "${FORGE_RECIPE}/src/cxx_compat.cpp")
 set_target_properties(forge_compat PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
@@ -71,19 +68,28 @@ function(forge_keep_generated_date)
   endif()
 endfunction()
 
-# Debian's Python keeps pyconfig.h in /usr/include/<multiarch>, outside our sysroot. Only that one
-# folder is let in: the rest of /usr/include belongs to the host's glibc.
-set(FORGE_MULTIARCH "${CMAKE_BINARY_DIR}/multiarch")
-include_directories(SYSTEM "${FORGE_MULTIARCH}")
-
-function(forge_link_multiarch_python)
+# Python's headers are compiled from a copy, whose path is the same on every machine. Debian keeps
+# pyconfig.h in /usr/include/<multiarch>, outside our sysroot. Only that one folder comes along: the
+# rest of /usr/include belongs to the host's glibc.
+function(forge_copy_python_headers)
+  set(copy "${CMAKE_BINARY_DIR}/python")
   cmake_path(GET Python_INCLUDE_DIRS PARENT_PATH includes)
   cmake_path(GET Python_INCLUDE_DIRS FILENAME python)
-  set(multiarch "${CMAKE_SYSTEM_PROCESSOR}-linux-gnu")
-  file(MAKE_DIRECTORY "${FORGE_MULTIARCH}/${multiarch}")
-  if(EXISTS "${includes}/${multiarch}/${python}")
-    file(CREATE_LINK "${includes}/${multiarch}/${python}" "${FORGE_MULTIARCH}/${multiarch}/${python}" SYMBOLIC)
-  endif()
+  set(multiarch "${CMAKE_SYSTEM_PROCESSOR}-linux-gnu/${python}")
+  forge_copy_headers("${Python_INCLUDE_DIRS}" "${copy}")
+  forge_copy_headers("${includes}/${multiarch}" "${copy}/${multiarch}")
+  foreach(target Python::Module Python::SABIModule)
+    if(TARGET ${target})
+      set_target_properties(${target} PROPERTIES INTERFACE_INCLUDE_DIRECTORIES "${copy}")
+    endif()
+  endforeach()
+endfunction()
+
+function(forge_copy_headers from to)
+  file(GLOB_RECURSE headers RELATIVE "${from}" "${from}/*.h")
+  foreach(header IN LISTS headers)
+    configure_file("${from}/${header}" "${to}/${header}" COPYONLY NO_SOURCE_PERMISSIONS)
+  endforeach()
 endfunction()
 
 # Among jobs that are ready, ninja starts the one listed first.
@@ -114,9 +120,10 @@ endfunction()
 function(forge_choose_onednn)
   set(users csrc/cpu/dnnl_helper.cpp csrc/cpu/dnnl_kernels.cpp)
   if(FORGE_ONEDNN STREQUAL "source")
+    forge_rename_options(renaming "${FORGE_ONEDNN_ROOT}" onednn)
     set_source_files_properties(${users} PROPERTIES
       INCLUDE_DIRECTORIES "${FORGE_ONEDNN_ROOT}/include"
-      COMPILE_OPTIONS "-ffile-prefix-map=${FORGE_ONEDNN_ROOT}=onednn")
+      COMPILE_OPTIONS "${renaming}")
   elseif(FORGE_ONEDNN STREQUAL "none")
     set_source_files_properties(${users} PROPERTIES HEADER_FILE_ONLY ON)
     set_source_files_properties(csrc/cpu/torch_bindings.cpp PROPERTIES COMPILE_DEFINITIONS FORGE_NO_ONEDNN)
@@ -135,14 +142,15 @@ endfunction()
 function(forge_adjust)
   forge_choose_onednn()
   forge_keep_generated_date()
-  forge_link_multiarch_python()
+  forge_copy_python_headers()
   forge_group_sources()
   foreach(target IN LISTS FORGE_KERNELS)
     forge_order_sources(${target})
     forge_drop_openblas(${target})
     target_compile_definitions(${target} PRIVATE ${FORGE_ADD_DEFINES})
     target_precompile_headers(${target} PRIVATE <torch/all.h>)
-    set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+    set_target_properties(${target} PROPERTIES
+      UNITY_BUILD ON UNITY_BUILD_MODE GROUP UNITY_BUILD_RELOCATABLE ON)
   endforeach()
 endfunction()
 

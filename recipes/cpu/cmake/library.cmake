@@ -1,11 +1,9 @@
 # Included right after the project() call of Arm Compute Library and of oneDNN.
 
-add_compile_options(
-  "-ffile-prefix-map=${CMAKE_SOURCE_DIR}=${PROJECT_NAME}"
-  "-ffile-prefix-map=${CMAKE_BINARY_DIR}=build"
-  "-ffile-prefix-map=${FORGE_TOOLCHAIN}=toolchain")
+include("${CMAKE_CURRENT_LIST_DIR}/paths.cmake")
+forge_rename("${CMAKE_SOURCE_DIR}" "${PROJECT_NAME}")
 if(ACL_INCLUDE_DIR)
-  add_compile_options("-ffile-prefix-map=${ACL_INCLUDE_DIR}=acl")
+  forge_rename("${ACL_INCLUDE_DIR}" acl)
 endif()
 
 # Both are hundreds of short files, and the standard headers are a good part of each.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 from packaging.version import Version
@@ -12,7 +12,7 @@ from vllm_forge.context import Context
 from vllm_forge.envs import emulator, uv
 from vllm_forge.envs.conda import OLDEST_HOST_GLIBC
 from vllm_forge.envs.python import Choice, Python
-from vllm_forge.errors import HostError
+from vllm_forge.errors import HostError, OutOfMemory
 from vllm_forge.host import resources
 from vllm_forge.matrix import catalog
 from vllm_forge.matrix.schema import Archive, Target
@@ -53,6 +53,20 @@ def jobs(ctx: Context, memory_mib: int) -> int:
     count = max(1, min(cores, free // (memory_mib * resources.MIB)))
     ctx.chose("jobs", count, f"{cores} cores, {free / resources.GIB:.0f} GiB free")
     return count
+
+
+def within_memory(ctx: Context, count: int, attempt: Callable[[int], object]) -> None:
+    """Run a compile that resumes, with half as many jobs each time that memory runs out."""
+    while True:
+        try:
+            attempt(count)
+            return
+        except OutOfMemory:
+            if count == 1:
+                raise
+            ctx.reporter.warn(f"{count} compilers ran out of memory; going on with {count // 2}")
+            count //= 2
+            ctx.choices["jobs"] = str(count)
 
 
 def build_tools(ctx: Context, python: Python) -> uv.Venv:

@@ -12,7 +12,7 @@ from vllm_forge.backends.cpu import metadata
 from vllm_forge.backends.cpu.backend import CpuJob
 from vllm_forge.bundles.inputs import Inputs
 from vllm_forge.context import Context
-from vllm_forge.envs import python
+from vllm_forge.envs import ccache, python
 from vllm_forge.errors import RequestError, invalid_choice
 from vllm_forge.matrix import ascend, catalog, options, request
 from vllm_forge.matrix.schema import CondaLock, RequirementRules, Target
@@ -52,7 +52,7 @@ def for_cpu(ctx: Context, inputs: Inputs) -> Shipment:
     inputs.add_source("source", work.origin)
     inputs.add_patches("patch", asked.patches)
     inputs.add_deps(asked.deps)
-    conda = [catalog.conda_lock(target.toolchains[arch])]
+    conda = [catalog.conda_lock(target.toolchains[arch]), *filter(None, [ccache.lock(arch)])]
     conda += [catalog.python_lock(interpreter.minor, each) for each in sorted({arch, target.arch})]
     if qemu := target.emulation.qemu.get(arch):
         conda += map(catalog.conda_lock, (qemu, *target.emulation.systems.values()))

@@ -21,6 +21,7 @@ from vllm_forge.settings import REPEATABLE, Settings, flag
 
 _HELP = {name: field.description for name, field in Settings.model_fields.items()} | {
     "path": "A result folder or a wheel.",
+    "dry_run": "Show what would be removed, and remove nothing.",
     "json": "Print one JSON document on standard output.",
     "debug": "Show a traceback with an error.",
 }

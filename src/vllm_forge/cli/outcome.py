@@ -57,7 +57,7 @@ def _classify(error: BaseException) -> ForgeError:
 def perform(command: str, as_text: Render, options: dict[str, Any]) -> None:
     """Run `module.function` of the commands package with a task's own arguments."""
     flags = {name: options[name] for name in options if name in settings.Settings.model_fields}
-    operands = [options["path"]] if "path" in options else []
+    operands = [options[name] for name in ("path", "dry_run") if name in options]
     if platform.system() != "Linux":
         fail(
             HostError("vllm-forge runs on Linux only.", "Use a container or WSL."), options["json"]

@@ -126,3 +126,14 @@ def build(result: Result) -> Iterator[str]:
     yield from _left_out(result)
     for wheel in result["wheels"]:
         yield _near(f"{result['path']}/{wheel['file']}")
+
+
+def clean(result: Result) -> Iterator[str]:
+    for kind in sorted({item["kind"] for item in result["removed"]}):
+        sizes = [item["bytes"] for item in result["removed"] if item["kind"] == kind]
+        yield _row(kind, f"{sum(sizes) / 1e6:,.0f} MB in {len(sizes)}")
+    if result["in_use"]:
+        yield _row("in use", f"{len(result['in_use'])} spared")
+    freed, left = (f"{result[key] / 1e9:.1f} GB" for key in ("freed_bytes", "size_bytes"))
+    verb = "Would free" if result["dry_run"] else "Freed"
+    yield f"{verb} {freed}, leaving {left} in {result['cache']}."

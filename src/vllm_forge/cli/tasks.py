@@ -207,3 +207,16 @@ def smoke(
 ) -> None:
     """Check a result folder or any vLLM CPU wheel by running it."""
     perform("check.smoke", render.checks, locals())
+
+
+@task(auto_shortflags=False)
+def clean(
+    c: Context,
+    older_than: str | None = None,
+    max_size: str | None = None,
+    dry_run: bool = False,
+    json: bool = False,
+    debug: bool = False,
+) -> None:
+    """Trim the cache by age or size; by default, of what has gone unused for 30 days."""
+    perform("clean.clean", render.clean, locals())

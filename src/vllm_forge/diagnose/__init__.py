@@ -22,6 +22,7 @@ class Rule(BaseModel):
     pattern: re.Pattern[str]
     after: int = Field(0, description="How many of the following lines belong to the error.")
     host: bool = Field(False, description="The machine is at fault, not the source or the wheel.")
+    memory: bool = Field(False, description="What it lacks is memory.")
     fix: str | None = None
 
 

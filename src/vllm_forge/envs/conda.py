@@ -65,7 +65,8 @@ def prefix(
         if finish:
             finish(folder)
 
-    return ctx.store.entry("conda", [package.sha256 for package in lock.packages], make)
+    inputs = [package.sha256 for package in lock.packages]
+    return ctx.store.entry("conda", inputs, make, environment=True)
 
 
 def solve(ctx: Context, lock: CondaLock) -> CondaLock:

@@ -70,7 +70,7 @@ def torch_for_build(ctx: Context, python: Python, target: Target, runtime_lock: 
     def make(folder: Path) -> None:
         label = f"torch {pin.version}"
         options: process.Argv = ["--target", folder, "--python-platform", platform(target)]
-        uv.install_lock(ctx, python.executable, pin.text, label, options=options)
+        uv.install_intact(ctx, python.executable, folder, pin.text, label, options)
 
     root = ctx.store.entry("torch", [pin.text, python.minor, target.arch], make) / "torch"
     is_cuda = re.search(

@@ -17,15 +17,18 @@ from uv import find_uv_bin
 
 from vllm_forge import indexes, process
 from vllm_forge.context import Context, Failure
+from vllm_forge.envs import records
 from vllm_forge.envs.python import Python
 from vllm_forge.errors import DownloadError, HostError
 from vllm_forge.settings import FLAT
+from vllm_forge.store import trim
 from vllm_forge.store.download import NETWORK_ADVICE, TIMEOUT
 
 TORCH_FAMILY = ("torch", "torchaudio", "torchcodec", "torchvision")
 """These are compiled against one another, so they come from one index."""
 
 _PIN = re.compile(r"^([A-Za-z0-9][\w.-]*)===?([^\s;\\]+).*(?:\n[ \t]+--hash=.*)*", re.MULTILINE)
+_NOT_INSTALLED = re.compile(r"Failed to install: \S+ \(([\w.-]+)==")
 
 
 @dataclass(frozen=True)
@@ -83,12 +86,13 @@ def _uv(ctx: Context, args: process.Argv, failure: Failure, **variables: str) ->
     """Addresses travel in variables, where no process list shows their passwords."""
     kept = ("UV_NATIVE_TLS", "UV_SYSTEM_CERTS", "UV_CONCURRENT_", "SSL_CLIENT_CERT")
     env = process.environment(network=True, prefixes=kept) | {
-        "UV_CACHE_DIR": str(ctx.store.root / "uv"),
+        "UV_CACHE_DIR": str(ctx.store.root / trim.UV),
         "UV_DEFAULT_INDEX": indexes.main_index(ctx.settings),
         "UV_HTTP_TIMEOUT": str(TIMEOUT[1]),
         "UV_NO_CONFIG": "1",
         "UV_PYTHON_DOWNLOADS": "never",
     }
+    ctx.store.use(ctx.store.root / trim.UV)
     if ctx.store.offline:
         env["UV_OFFLINE"] = "1"
     ctx.run([find_uv_bin(), *args], failure, env=env | variables, cwd=ctx.store.root)
@@ -142,6 +146,24 @@ def install_lock(
         _uv(ctx, args, failure, **variables)
 
 
+def install_intact(
+    ctx: Context, python: Path, site: Path, lock: str, label: str, options: process.Argv = ()
+) -> None:
+    """As `install_lock` into `site`, but what is damaged in uv's cache is fetched again."""
+    try:
+        install_lock(ctx, python, lock, label, options=options)
+        damaged = records.damaged(site)
+    except DownloadError as error:
+        if not (damaged := _NOT_INSTALLED.findall(error.message)):
+            raise
+    if damaged:
+        ctx.reporter.warn(f"fetching {', '.join(damaged)} again: the cached copy is damaged")
+        failure = Failure(HostError, "Could not clean uv's cache.", "Run `clean --max-size 0`.")
+        _uv(ctx, ["cache", "clean", *damaged], failure)
+        again = [f"--reinstall-package={name}" for name in damaged]
+        install_lock(ctx, python, lock, label, options=[*options, *again])
+
+
 def install_wheel(
     ctx: Context, python: Path, wheel: Path, failure: Failure, options: process.Argv = ()
 ) -> None:
@@ -153,9 +175,10 @@ def locked_venv(
     ctx: Context, python: Python, lock: str, label: str, options: process.Argv = ()
 ) -> Venv:
     def make(folder: Path) -> None:
-        install_lock(ctx, create(ctx, python, folder).python, lock, label, options=options)
+        venv = create(ctx, python, folder)
+        install_intact(ctx, venv.python, venv.site_packages, lock, label, options)
 
-    return Venv(ctx.store.entry("venvs", [python, lock, *options], make))
+    return Venv(ctx.store.entry("venvs", [python, lock, *options], make, environment=True))
 
 
 @dataclass(frozen=True)

@@ -71,7 +71,7 @@ def check_model(ctx: Context) -> None:
         )
 
 
-def _model_folder(ctx: Context, bench: Bench, model: str) -> Path:
+def model_folder(ctx: Context, bench: Bench, model: str) -> Path:
     if (folder := Path(model).expanduser()).is_dir():
         return folder.resolve()
     ctx.reporter.note(f"getting {model}")
@@ -94,7 +94,7 @@ def _model_folder(ctx: Context, bench: Bench, model: str) -> Path:
 
 def _reference(ctx: Context, bench: Bench) -> Path:
     name = ctx.settings.model
-    model = _model_folder(ctx, bench, name) if name else None
+    model = model_folder(ctx, bench, name) if name else None
     failure = Failure(HostError, "transformers does not run on this host.", "Try --env conda.")
     if model:
         advice = "Name a causal language model in safetensors that needs no remote code."

@@ -40,10 +40,9 @@ def once(
     """A failure is not remembered: its log should be fresh, and it may not recur."""
     checking_code = [tree_sha256(Path(module.__file__ or "").parent) for module in (audit, run)]
     key = [{w.path.name: file_sha256(w.path) for w in wheels}, checking_code, inputs]
-    if ctx.store.has("verdicts", key):
-        return _CHECKS.validate_json(
-            (ctx.store.place("verdicts", key) / "checks.json").read_bytes()
-        )
+    if found := ctx.store.find("verdicts", key):
+        return _CHECKS.validate_json((found / "checks.json").read_bytes())
+    ctx.store.stop_trusting()
     done = perform()
     if not checks.failed(done):
         text = _CHECKS.dump_json(done)

@@ -14,6 +14,7 @@ from vllm_forge.errors import DownloadError, HostError, RequestError
 from vllm_forge.process import redact
 
 AS_COMMITTED = ("-c", "core.autocrlf=false", "-c", "core.hooksPath=/dev/null")
+_NO_UPKEEP = ("-c", "gc.auto=0", "-c", "maintenance.auto=false")  # it would outlive the run
 _ADDRESS = re.compile(
     r"(?:git\+)?(?P<url>(?:(?:https?|ssh|git|file)://[^/]*/|\w[\w.-]*@[\w.-]+:)[^@]+)(?:@(?P<ref>.+))?"
 )
@@ -100,7 +101,12 @@ def fetch(ctx: Context, address: Address) -> tuple[Path, str]:
         f"Could not fetch {address.ref} from {shown}.",
         "Check the address, the ref, and git's credentials and proxy settings.",
     )
-    with ctx.store.locked(repository):
+    with ctx.store.tended(repository) as damaged:
+        if damaged:
+            shutil.rmtree(repository)
+        elif damaged is None:  # a git that was killed leaves these, and the next one would stop
+            for stale in repository.rglob("*.lock"):
+                stale.unlink()
         known = repository.is_dir() and commit_of(repository, local)
         if not (known and (is_commit or ctx.store.offline)):
             if not address.url.startswith("file://"):
@@ -109,7 +115,7 @@ def fetch(ctx: Context, address: Address) -> tuple[Path, str]:
             wanted = "+refs/heads/*:refs/heads/*" if is_commit else f"+{address.ref}:{local}"
             ctx.run([git, "init", "--quiet", "--bare", repository], failure, env=environment())
             words = ("fetch", "--quiet", "--update-shallow", address.url, wanted)
-            argv = [git, *words, "+refs/tags/*:refs/tags/*"]
+            argv = [git, *_NO_UPKEEP, *words, "+refs/tags/*:refs/tags/*"]
             ctx.run(argv, failure, env=environment(), cwd=repository)
         if not (commit := commit_of(repository, local)):
             raise DownloadError(f"No branch or tag of {shown} holds {local}.", failure.advice)

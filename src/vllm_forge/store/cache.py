@@ -2,16 +2,27 @@
 
 from __future__ import annotations
 
+import fcntl
+import os
+import secrets
 import shutil
-import tempfile
+import weakref
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 from vllm_forge.errors import DownloadError
 from vllm_forge.reporter import Reporter
+from vllm_forge.store import inventory, locks, trim
 from vllm_forge.store.digest import value_sha256
+
+T = TypeVar("T")
+
+
+class _TrustedInVain(Exception):
+    pass
 
 
 @dataclass(frozen=True)
@@ -26,10 +37,14 @@ class Supply:
 
 class Store:
     def __init__(self, root: Path, reporter: Reporter, *, offline: bool = False) -> None:
-        self.root = root
+        self.root = root.resolve()  # compilers resolve links, and must meet the paths that we hide
         self.offline = offline
         self.supply: Supply | None = None
         self._reporter = reporter
+        self._in_use: dict[Path, int] = {}
+        self._intact: set[Path] = set()
+        self._trusted: list[tuple[Path, bool]] | None = None
+        weakref.finalize(self, _close, self._in_use)
 
     def need_network(self, what: str) -> None:
         if self.supply:
@@ -54,20 +69,50 @@ class Store:
         return path.read_text(encoding="utf-8") if path.exists() else None
 
     def place(self, kind: str, inputs: object) -> Path:
-        return self.root / kind / value_sha256(inputs)[:20]
+        return (self.root / kind).resolve() / value_sha256(inputs)[:20]
+
+    def use(self, place: Path) -> None:
+        """Keep `clean` away from `place` until this run ends."""
+        if place not in self._in_use:
+            place.parent.mkdir(parents=True, exist_ok=True)
+            self._in_use[place] = locks.acquire(trim.use_lock(place), fcntl.LOCK_SH)
+            os.utime(self._in_use[place])
 
     def has(self, kind: str, inputs: object) -> bool:
+        """For a forecast. It writes nothing, and does not look for damage."""
         return _whole(self.place(kind, inputs))
 
-    def entry(self, kind: str, inputs: object, make: Callable[[Path], object]) -> Path:
-        """The folder for `inputs`, which `make` fills unless an earlier run has.
+    def find(self, kind: str, inputs: object, *, environment: bool = False) -> Path | None:
+        """The folder for `inputs`, if an earlier run has made it and it is still as it was made.
 
-        Environments hold their own path, so an entry cannot be made elsewhere and moved in. A
-        marker, written last, makes it appear at once instead.
+        An `environment` holds its own path, so it cannot move, and programs may add files to it.
         """
         folder = self.place(kind, inputs)
-        if _whole(folder):
+        if not _whole(folder):
+            return None
+        self.use(folder)
+        if self._trusted is not None and inventory.is_large(folder) and _whole(folder):
+            self._trusted.append((folder, environment))
             return folder
+        return folder if self._check(folder, environment) else None
+
+    def entry(
+        self,
+        kind: str,
+        inputs: object,
+        make: Callable[[Path], object],
+        *,
+        environment: bool = False,
+    ) -> Path:
+        """As `find`, but `make` fills the folder if need be.
+
+        An environment cannot be made elsewhere and moved in. A marker, written last, makes an entry
+        appear at once instead.
+        """
+        if found := self.find(kind, inputs, environment=environment):
+            return found
+        self.stop_trusting()
+        folder = self.place(kind, inputs)
         with self.locked(folder):
             if not _whole(folder):
                 _marker(folder).unlink(missing_ok=True)
@@ -75,36 +120,100 @@ class Store:
                 folder.mkdir()
                 try:
                     make(folder)
+                    inventory.take(folder).save(folder)
                 except BaseException:
                     shutil.rmtree(folder, ignore_errors=True)
                     raise
                 _marker(folder).touch()
+                self._intact.add(folder)
         return folder
+
+    def _check(self, folder: Path, environment: bool) -> bool:
+        """A damaged entry loses its marker, so that it is made again."""
+        if folder in self._intact:
+            return _whole(folder)
+        with suppress(OSError):  # another run may be making it again
+            if _whole(folder) and not _damage(folder, environment):
+                self._intact.add(folder)
+                return True
+        with self.locked(folder):
+            if _whole(folder) and (damage := _damage(folder, environment)):
+                self._reporter.warn(f"making {folder} again: {damage}")
+                _marker(folder).unlink()
+            return _whole(folder)
+
+    def trusting(self, work: Callable[[], T]) -> T:
+        """Do `work` without checking large entries, for as long as it only finds what it needs.
+
+        Checking an environment takes longer than all the rest of a build with nothing to do. If
+        `work` fails, or has to make something, they are checked after all; and if one was damaged,
+        `work` starts again.
+        """
+        self._trusted = []
+        try:
+            try:
+                return work()
+            except Exception:
+                self.stop_trusting()
+                raise
+        except _TrustedInVain:
+            pass
+        finally:
+            self._trusted = None
+        return work()
+
+    def stop_trusting(self) -> None:
+        trusted, self._trusted = self._trusted or [], None
+        if [folder for folder, environment in trusted if not self._check(folder, environment)]:
+            raise _TrustedInVain
 
     @contextmanager
     def locked(self, path: Path) -> Iterator[None]:
         """Keep other runs away from `path`."""
-        from filelock import FileLock, Timeout  # slow to import, and a refusal needs no lock
-
-        path.parent.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(path.with_name(path.name + ".lock"))
-        try:
-            lock.acquire(blocking=False)
-        except Timeout:
-            self._reporter.note(f"waiting for another run that is using {path}")
-            lock.acquire()
-        try:
+        self.use(path)
+        with locks.exclusive(path.with_name(path.name + ".lock"), lambda: self.say_waiting(path)):
             yield
-        finally:
-            lock.release()
+
+    def say_waiting(self, path: Path) -> None:
+        self._reporter.note(f"waiting for another run that is using {path}")
+
+    @contextmanager
+    def tended(self, folder: Path) -> Iterator[list[str] | None]:
+        """Lock a folder that changes from run to run.
+
+        Yields the files that have changed since the last run, or None unless that run finished.
+        """
+        with self.locked(folder):
+            before, damaged = inventory.read(folder), None
+            if before and before.place == str(folder) and folder.is_dir():
+                altered, added = inventory.changes(folder, before)
+                if damaged := altered + added:
+                    self._reporter.warn(f"repairing {folder}: {damaged[0]} has changed")
+            inventory.record_of(folder).unlink(missing_ok=True)
+            yield damaged
+            if folder.is_dir():
+                inventory.take(folder, before).save(folder)
 
     @contextmanager
     def scratch(self) -> Iterator[Path]:
         """A temporary folder on the cache's disk, which is roomier than many a /tmp."""
-        parent = self.root / "tmp"
-        parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=parent) as folder:
-            yield Path(folder)
+        folder = self.place(trim.SCRATCH, secrets.token_hex())
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        for left in trim.entries(folder.parent):  # by a run that was killed
+            with suppress(OSError):
+                left.remove()
+        with locks.exclusive(trim.use_lock(folder), lambda: None):
+            try:
+                folder.mkdir(mode=0o700)
+                yield folder
+            finally:
+                shutil.rmtree(folder, ignore_errors=True)
+                trim.use_lock(folder).unlink()
+
+
+def _close(descriptors: Mapping[Path, int]) -> None:
+    for descriptor in descriptors.values():
+        os.close(descriptor)
 
 
 def _marker(folder: Path) -> Path:
@@ -113,3 +222,16 @@ def _marker(folder: Path) -> Path:
 
 def _whole(folder: Path) -> bool:
     return _marker(folder).exists() and folder.is_dir()
+
+
+def _damage(folder: Path, environment: bool) -> str | None:
+    if not inventory.record_of(folder).exists():  # made by a release that kept none
+        inventory.take(folder).save(folder)
+        return None
+    if not (before := inventory.read(folder)):
+        return "its list of files is damaged"
+    if environment and before.place != str(folder):
+        return "it was moved"
+    altered, added = inventory.changes(folder, before)
+    changed = altered if environment else altered + added
+    return f"{changed[0]} has changed" if changed else None

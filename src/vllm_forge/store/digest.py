@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+import os
+from collections.abc import Iterator
 from pathlib import Path
 
 
@@ -18,10 +20,20 @@ def value_sha256(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()
 
 
+def _files(folder: str, prefix: str) -> Iterator[str]:
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            if entry.name in ("__pycache__", ".git"):
+                continue
+            if entry.is_dir(follow_symlinks=False):
+                yield from _files(entry.path, f"{prefix}{entry.name}/")
+            elif entry.is_file():
+                yield prefix + entry.name
+
+
 def tree_files(folder: Path) -> list[str]:
     """The relative names of a folder's files, without Python's byte code and git's own data."""
-    names = (path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
-    return sorted(n.as_posix() for n in names if {"__pycache__", ".git"}.isdisjoint(n.parts))
+    return sorted(_files(str(folder), ""))
 
 
 def tree_sha256(folder: Path) -> str:

@@ -14,12 +14,15 @@ def sync(source: Path, target: Path) -> None:
     Files that the build itself wrote into `target` stay.
     """
     record = target.with_name(target.name + ".synced")
-    before = set(json.loads(record.read_bytes())) if record.exists() else set()
+    target.mkdir(parents=True, exist_ok=True)
+    try:
+        before = set(json.loads(record.read_bytes()))
+    except (OSError, ValueError):
+        before = set(tree_files(target))
     now = set(tree_files(source))
     for name in before - now:
         (target / name).unlink(missing_ok=True)
     # Recorded before the copies, so that the run after an interruption knows all of them.
-    target.mkdir(parents=True, exist_ok=True)
     draft = record.with_suffix(".draft")
     draft.write_text(json.dumps(sorted(now)))
     draft.replace(record)

@@ -10,6 +10,7 @@ from pathlib import Path
 from vllm_forge import process
 from vllm_forge.context import Context, Failure
 from vllm_forge.errors import BuildError, CheckError
+from vllm_forge.store.digest import file_sha256
 from vllm_forge.wheels import policy
 from vllm_forge.wheels.wheel import open_wheel
 
@@ -44,19 +45,17 @@ def repair(
                 "recipes/cpu/src/cxx_compat.cpp.",
             )
         env = process.toolkit_environment(path=[patchelf().parent]) | {"SOURCE_DATE_EPOCH": EPOCH}
-        ctx.run(
-            [
-                *(sys.executable, "-m", "vllm_forge.wheels.repair_child", platform_tag, wheel),
-                *("--wheel-dir", out, "--only-plat", "--ldpaths", libraries or ""),
-                *(f"--exclude={name}" for name in provided),
-            ],
-            Failure(
-                BuildError,
-                "auditwheel could not repair the wheel.",
-                "Check what your patches link.",
-            ),
-            env=env,
-        )
+        advice = "Check what your patches link."
+        with ctx.store.scratch() as temporary:
+            ctx.run(
+                [
+                    *(sys.executable, "-m", "vllm_forge.wheels.repair_child", platform_tag, wheel),
+                    *("--wheel-dir", out, "--only-plat", "--ldpaths", libraries or ""),
+                    *(f"--exclude={name}" for name in provided),
+                ],
+                Failure(BuildError, "auditwheel could not repair the wheel.", advice),
+                env=env | {"TMPDIR": str(temporary)},
+            )
 
-    inputs = [wheel, platform_tag, libraries, provided]
+    inputs = [wheel.name, file_sha256(wheel), platform_tag, libraries, provided]
     return next(ctx.store.entry("packaged", inputs, make).glob("*.whl"))

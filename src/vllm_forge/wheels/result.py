@@ -6,14 +6,14 @@ import hashlib
 import os
 import re
 import shutil
-import tempfile
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from xml.etree import ElementTree
 
 from vllm_forge.errors import RequestError
 from vllm_forge.host.resources import nearest_existing
+from vllm_forge.store import locks
 from vllm_forge.store.cache import Store
 from vllm_forge.wheels import checks, manifest
 from vllm_forge.wheels.checks import Check
@@ -74,38 +74,62 @@ def check_destination(folder: Path) -> None:
         )
 
 
-def publish(
-    store: Store, folder: Path, record: Manifest, wheels: Sequence[Path], lock: str
-) -> Manifest:
-    """Put the result in place, whole or not at all. Files that we did not write there stay."""
-    check_destination(folder)
+@contextmanager
+def _replacing(store: Store, folder: Path) -> Iterator[Path]:
+    """The place for a new result, which takes that of `folder` when the block ends.
+
+    The lock is beside the result, so that it also holds against a run with another cache.
+    """
+    scratch = folder.with_name(f".publishing-{folder.name}")
+    new, old, lock = scratch / "new", scratch / "old", scratch.with_name(scratch.name + ".lock")
+
+    def tidy() -> None:
+        if old.exists() and not folder.exists():
+            old.rename(folder)
+        shutil.rmtree(scratch, ignore_errors=True)
+
     folder.parent.mkdir(parents=True, exist_ok=True)
-    with (
-        store.locked(_lock_for(store, folder)),
-        tempfile.TemporaryDirectory(dir=folder.parent, prefix=".publishing-") as scratch,
-    ):
-        new, old = Path(scratch, "new"), Path(scratch, "old")
-        if folder.exists():
-            shutil.copytree(folder, new, symlinks=True)
-            with suppress(RequestError):  # an unreadable manifest is simply replaced
-                earlier = manifest.read(folder)
-                for replaced in earlier.wheels:
-                    (new / replaced.file).unlink(missing_ok=True)
-                if (earlier.wheels, earlier.lock) == (record.wheels, record.lock):
-                    merged = checks.merge(earlier.checks, record.checks)
-                    record = record.model_copy(update={"checks": tuple(merged)})
-        new.mkdir(exist_ok=True)
-        for wheel in wheels:
-            shutil.copyfile(wheel, new / wheel.name)
-        (new / LOCK_NAME).write_text(lock, encoding="utf-8")
-        _write_reports(new, record)
+    with locks.exclusive(lock, lambda: store.say_waiting(folder)):
         try:
+            tidy()  # after a run that was killed
+            new.mkdir(parents=True)
+            yield new
             if folder.exists():
                 folder.rename(old)
             new.rename(folder)
         finally:
-            if old.exists() and not folder.exists():
-                old.rename(folder)
+            tidy()
+            lock.unlink()
+
+
+def publish(
+    store: Store, folder: Path, record: Manifest, wheels: Sequence[Path], lock: str
+) -> Manifest:
+    """Put the result in place, whole or not at all. Files that we did not write there stay."""
+    with store.locked(_lock_for(store, folder)), _replacing(store, folder) as new:
+        check_destination(folder)
+        if folder.exists():
+            ours = [wheel.name for wheel in wheels]
+            with suppress(RequestError):  # an unreadable manifest is simply replaced
+                earlier = manifest.read(folder)
+                ours += [replaced.file for replaced in earlier.wheels]
+                if (earlier.wheels, earlier.lock) == (record.wheels, record.lock):
+                    merged = checks.merge(earlier.checks, record.checks)
+                    record = record.model_copy(update={"checks": tuple(merged)})
+            shutil.copytree(
+                folder,
+                new,
+                symlinks=True,
+                ignore=lambda parent, _: ours if parent == str(folder) else [],
+                dirs_exist_ok=True,
+            )
+        for wheel in wheels:
+            shutil.copyfile(wheel, new / wheel.name)
+        (new / LOCK_NAME).write_text(lock, encoding="utf-8")
+        _write_reports(new, record)
+        for written in (*(w.name for w in wheels), LOCK_NAME, JUNIT_NAME, manifest.FILE_NAME):
+            with (new / written).open("rb") as file:
+                os.fsync(file.fileno())  # or a power cut could leave a result of empty files
     return record
 
 

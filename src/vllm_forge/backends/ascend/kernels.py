@@ -51,7 +51,6 @@ def _environment(ctx: Context, work: Work, toolkit: Cann, venv: Venv, home: Path
         "LD_LIBRARY_PATH": ":".join(filter(None, [env.get("LD_LIBRARY_PATH"), str(stubs)])),
         "SOC_VERSION": work.request.target.soc_version,
         "COMPILE_CUSTOM_KERNELS": "1",
-        "MAX_JOBS": str(common.jobs(ctx, recipe.load().job_memory_mib)),
         "SETUPTOOLS_SCM_PRETEND_VERSION": work.plugin_version,
         "SOURCE_DATE_EPOCH": repair.EPOCH,
         "TORCH_DEVICE_BACKEND_AUTOLOAD": "0",
@@ -79,17 +78,22 @@ def wheel(
             env["Torch_ROOT"] = str(recipe.FOLDER / "torch")
             env["FORGE_TORCH_ROOT"] = str(venv.site_packages / "torch")
         number = ["--build-number", str(request.build_number)] if request.build_number else []
+
+        def attempt(jobs: int) -> None:
+            ctx.run(
+                [venv.python, "setup.py", "bdist_wheel", "--dist-dir", out, *number],
+                Failure(BuildError, "The plugin did not compile.", advice),
+                env=env | {"MAX_JOBS": str(jobs)},
+                cwd=tree,
+            )
+
         with ctx.store.locked(folder):
             if not ready.exists():
                 home.mkdir(parents=True, exist_ok=True)
                 _lay_out(work, sources, tree)
                 ready.touch()
-            ctx.run(
-                [venv.python, "setup.py", "bdist_wheel", "--dist-dir", out, *number],
-                Failure(BuildError, "The plugin did not compile.", advice),
-                env=env,
-                cwd=tree,
-            )
+            common.within_memory(ctx, common.jobs(ctx, recipe.load().job_memory_mib), attempt)
+            ready.unlink()
             shutil.rmtree(folder, ignore_errors=True)
 
     named = [*inputs, work.plugin_version, request.build_number]

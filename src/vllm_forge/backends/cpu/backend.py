@@ -11,6 +11,7 @@ from vllm_forge.backends.cpu.build import CpuBuild
 from vllm_forge.backends.cpu.work import settle
 from vllm_forge.backends.protocol import Job, Sources
 from vllm_forge.context import Context
+from vllm_forge.envs import ccache
 from vllm_forge.matrix import catalog
 from vllm_forge.matrix.request import Request
 from vllm_forge.process import redact
@@ -50,6 +51,8 @@ class CpuJob(Job):
             ("toolchain", catalog.conda_lock(target.toolchains[ctx.host.arch]).packages),
             *common.python_downloads(ctx, work.python, target, work.scope, headers=True),
         ]
+        if ccache.store_address(ctx) and (locked := ccache.lock(ctx.host.arch)):
+            downloads = [*downloads, ("ccache", locked.packages)]
         return {
             "target": target.name,
             "arch": target.arch,

@@ -10,11 +10,11 @@ from typing import Any
 
 from vllm_forge import data, process
 from vllm_forge.backends import common
-from vllm_forge.backends.cpu import compile, deps, libraries, metadata, project, recipe
+from vllm_forge.backends.cpu import compile, deps, libraries, metadata, ninja, project, recipe
 from vllm_forge.backends.cpu.work import Work
 from vllm_forge.backends.protocol import Build, Sources
 from vllm_forge.context import Context
-from vllm_forge.envs import python, runtime, toolchain
+from vllm_forge.envs import ccache, python, runtime, toolchain
 from vllm_forge.matrix import catalog
 from vllm_forge.smoke import bench, verdicts
 from vllm_forge.store.digest import tree_sha256
@@ -41,10 +41,8 @@ class CpuBuild(Build):
         jobs = common.jobs(ctx, recipe.load().job_memory_mib)
         self._toolchain = toolchain.prepare(ctx, target)
         self._tools = common.build_tools(ctx, self._python)
-        self._env = process.environment(path=[self._tools.bin]) | {
-            "CMAKE_BUILD_PARALLEL_LEVEL": str(jobs),
-            "SOURCE_DATE_EPOCH": repair.EPOCH,
-        }
+        env = process.environment(path=[self._tools.bin]) | {"SOURCE_DATE_EPOCH": repair.EPOCH}
+        self._builder = ninja.Builder(self._toolchain, env, jobs, ccache.prepare(ctx))
         self._python_headers = None
         if ctx.host.arch != target.arch:
             prefix = python.for_arch(ctx, self._python, target.arch)
@@ -74,7 +72,7 @@ class CpuBuild(Build):
 
     def _library(self, name: str) -> None:
         self._built[name] = deps.build(
-            self._ctx, name, self._sources[name], self._toolchain, self._env, self._built
+            self._ctx, name, self._sources[name], self._builder, self._built
         )
 
     def compile(self) -> list[Path]:
@@ -87,7 +85,7 @@ class CpuBuild(Build):
             self._python_headers,
             self._built,
         )
-        wheel = compile.wheel(self._ctx, plan, source, self._metadata.table, places, self._env)
+        wheel = compile.wheel(self._ctx, plan, source, self._metadata.table, places, self._builder)
         self._variants = compile.variants(plan, wheel)
         return [wheel]
 

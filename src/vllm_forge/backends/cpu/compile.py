@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import shlex
 import shutil
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +30,7 @@ def wheel(
     source: Source,
     table: dict[str, Any],
     places: project.Places,
-    env: Mapping[str, str],
+    builder: ninja.Builder,
 ) -> Path:
     # Builds of other patches or labels share this folder, and so its object files.
     place = [plan.release.version, places.toolchain.prefix, places.tools, places.torch]
@@ -41,7 +40,6 @@ def wheel(
     settings = project.pyproject(plan, table, folder, places)
     held = additions.variants_json(plan.target, plan.variants)
     variables = {
-        **env,
         "PYTHONPATH": str(folder / project.RECIPE / "torch_stub"),
         "_PYTHON_HOST_PLATFORM": f"linux-{plan.target.arch}",
     }
@@ -51,14 +49,16 @@ def wheel(
     failure = Failure(BuildError, "vLLM did not compile.", advice)
 
     def make(out: Path) -> None:
-        with ctx.store.locked(folder):
+        with ninja.build_folder(ctx, folder), builder.environment(ctx) as env:
             sync(source.path, folder / project.SOURCE)
             sync(recipe.FOLDER, folder / project.RECIPE)
             (folder / project.SOURCE / VARIANTS_FILE).write_text(held, encoding="utf-8")
             upstream.copy_licences(table, source, folder)
             (folder / "pyproject.toml").write_text(tomli_w.dumps(settings), encoding="utf-8")
-            ninja.run(ctx, common.build_wheel(places.tools, out), failure, variables, folder)
-            shutil.copy(folder / project.BUILD / _COMMANDS, out)
+            builder.run(
+                ctx, common.build_wheel(places.tools, out), failure, env | variables, folder
+            )
+            shutil.copy(folder / ninja.BUILD / _COMMANDS, out)
 
     inputs = [source.key, tree_sha256(recipe.FOLDER), settings, held]
     return next(ctx.store.entry("compiled", inputs, make).glob("*.whl"))

@@ -47,29 +47,36 @@ def build(
     ctx: Context,
     name: str,
     source: Source,
-    toolchain: Toolchain,
-    env: Mapping[str, str],
+    builder: ninja.Builder,
     earlier: Mapping[str, Path],
 ) -> Path:
     """A folder with lib<name>.a and the headers. `earlier` holds the libraries built before it."""
+    toolchain = builder.toolchain
     defines, targets = _defines(name, toolchain, earlier), recipe.load().deps[name].targets
-    inputs = [source.key, defines, targets, file_sha256(_HOOK)]
+    # The same in every cache, because the folder's name is in the commands that ccache compares.
+    anywhere = {key: value.removeprefix(str(ctx.store.root)) for key, value in defines.items()}
+    hooks = [file_sha256(hook) for hook in (_HOOK, _HOOK.with_name("paths.cmake"))]
+    inputs = [source.key, anywhere, targets, hooks]
     # Kept until the library is whole, so that an interrupted build resumes.
     folder = ctx.store.place("builds", inputs)
     advice = "Supply a release that builds with --dep, or use --onednn none."
     failure = Failure(BuildError, f"{name} did not compile.", advice)
 
     def make(out: Path) -> None:
+        with ninja.build_folder(ctx, folder), builder.environment(ctx) as env:
+            compile_into(out, env)
+            shutil.rmtree(folder)
+
+    def compile_into(out: Path, env: dict[str, str]) -> None:
         sync(source.path, folder / "source")  # both write into their source
         options = [f"-D{key}={value}" for key, value in defines.items()]
         options += [f"-DCMAKE_PROJECT_INCLUDE={_HOOK}", "-GNinja", "--no-warn-unused-cli"]
         ctx.run(["cmake", "-Ssource", "-Bbuild", *options], failure, env=env, cwd=folder)
-        ninja.run(ctx, ["cmake", "--build", "build", "--target", *targets], failure, env, folder)
+        builder.run(ctx, ["cmake", "--build", "build", "--target", *targets], failure, env, folder)
         objects = sorted(path.relative_to(folder) for path in folder.glob("build/**/*.dir/**/*.o"))
         archiver: process.Argv = [toolchain.tool("ar"), "qcsD", out / f"lib{name}.a"]
         ctx.run([*archiver, *objects], failure, env=env, cwd=folder)
         _copy_headers(folder / "source", out)
         _copy_headers(folder / "build/include", out / "include")
-        shutil.rmtree(folder)
 
     return ctx.store.entry("libraries", inputs, make)

@@ -39,5 +39,8 @@ def portable(ctx: Context, toolchain: Toolchain) -> Path:
                 if wanted:
                     elf.drop_version_needs(copy, wanted)
                     run(patchelf(), "--add-needed", _COMPAT, copy)
+        for library in folder.iterdir():
+            library.chmod(0o755)  # the wheel keeps the mode, which must not be the user's umask
 
-    return ctx.store.entry("libraries", [toolchain.prefix, file_sha256(source), _BUNDLED], make)
+    inputs = [toolchain.prefix, _BUNDLED, *map(file_sha256, (source, Path(__file__)))]
+    return ctx.store.entry("libraries", inputs, make)

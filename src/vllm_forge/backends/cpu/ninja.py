@@ -1,24 +1,71 @@
-"""Run a command that runs ninja, with a bar for its steps."""
+"""Run CMake's builds, in a folder that an earlier run may have left in any state."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 from vllm_forge import process
+from vllm_forge.backends import common
+from vllm_forge.backends.cpu import recipe
 from vllm_forge.context import Context, Failure
+from vllm_forge.envs import ccache
+from vllm_forge.envs.toolchain import Toolchain
+from vllm_forge.store.digest import tree_sha256
 
+BUILD = "build"
 _STEP = re.compile(r"\[(\d+)/(\d+)\] ")
+_UNSAFE = ("CMakeCache.txt", "CMakeFiles/[0-9]*", ".skbuild-info.json", "*.so", "*.a")
+"""Quick to make again, and trusted even if half written. ninja notices a half-written object."""
 
 
-def run(
-    ctx: Context, argv: process.Argv, failure: Failure, env: Mapping[str, str], folder: Path
-) -> None:
-    with ctx.reporter.bar("compiling", "steps") as advance:
+@contextmanager
+def build_folder(ctx: Context, folder: Path) -> Iterator[None]:
+    with ctx.store.tended(folder) as damaged:
+        if damaged != []:
+            unsafe = [path for pattern in _UNSAFE for path in (folder / BUILD).glob(pattern)]
+            for path in (*unsafe, *(folder / name for name in damaged or ())):
+                if path.is_dir() and not path.is_symlink():
+                    shutil.rmtree(path)
+                else:
+                    path.unlink(missing_ok=True)
+        yield
 
-        def count(line: str) -> None:
-            if step := _STEP.match(line):
-                advance(int(step[1]), int(step[2]))
 
-        ctx.run(argv, failure, env=env, cwd=folder, on_line=count)
+@dataclass(frozen=True)
+class Builder:
+    toolchain: Toolchain
+    env: Mapping[str, str]
+    jobs: int
+    cache: ccache.Ccache | None
+
+    @contextmanager
+    def environment(self, ctx: Context) -> Iterator[dict[str, str]]:
+        # ccache sees neither the compiler's own programs nor what paths are mapped to.
+        rules = tree_sha256(recipe.FOLDER / "cmake")
+        with (
+            ctx.store.scratch() as temporary,
+            ccache.variables(ctx, self.cache, f"{self.toolchain.prefix.name}-{rules}") as cached,
+        ):
+            yield {**self.env, **cached, "TMPDIR": str(temporary)}
+
+    def run(
+        self, ctx: Context, argv: process.Argv, failure: Failure, env: dict[str, str], folder: Path
+    ) -> None:
+        """`argv` runs ninja, which gets a bar for its steps."""
+
+        def attempt(jobs: int) -> None:
+            with ctx.reporter.bar("compiling", "steps") as advance:
+
+                def count(line: str) -> None:
+                    if step := _STEP.match(line):
+                        advance(int(step[1]), int(step[2]))
+
+                limit = {"CMAKE_BUILD_PARALLEL_LEVEL": str(jobs)}
+                ctx.run(argv, failure, env=env | limit, cwd=folder, on_line=count)
+
+        common.within_memory(ctx, self.jobs, attempt)

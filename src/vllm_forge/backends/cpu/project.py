@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from vllm_forge.backends.cpu import recipe
+from vllm_forge.backends.cpu import ninja, recipe
 from vllm_forge.envs.toolchain import Toolchain
 from vllm_forge.envs.uv import Venv
 from vllm_forge.matrix.plan import Plan
 
-# The folders of a build folder.
-SOURCE, RECIPE, BUILD = "source", "recipe", "build"
+# What is synced into a build folder.
+SOURCE, RECIPE = "source", "recipe"
 
 
 def modules(plan: Plan, source: Path) -> list[str]:
@@ -81,7 +81,7 @@ def pyproject(plan: Plan, table: dict[str, Any], folder: Path, places: Places) -
         "project": table,
         "tool": {
             "scikit-build": {
-                "build-dir": BUILD,
+                "build-dir": ninja.BUILD,
                 "cmake": {
                     "source-dir": SOURCE,
                     "build-type": "Release",
