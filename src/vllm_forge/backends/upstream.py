@@ -21,7 +21,7 @@ from vllm_forge.envs.uv import Venv
 from vllm_forge.errors import BuildError
 from vllm_forge.matrix.schema import RequirementRules
 from vllm_forge.sources.tree import Source
-from vllm_forge.store.digest import tree_sha256
+from vllm_forge.store.digest import file_sha256, tree_files, tree_sha256, value_sha256
 
 # setuptools puts this test last, after the requirement's own marker in brackets.
 _EXTRA = re.compile(r"""(?:^|(?P<own>.*) and )extra == "(?P<extra>[^"]+)"$""")
@@ -31,6 +31,17 @@ _EXTRA = re.compile(r"""(?:^|(?P<own>.*) and )extra == "(?P<extra>[^"]+)"$""")
 class Upstream:
     distribution: Distribution
     files: frozenset[str]
+
+
+def _apart_from_kernels(ctx: Context, source: Source) -> str:
+    """A hash of the source that an edit under csrc/ does not change. setup.py never looks there."""
+
+    def make(folder: Path) -> None:
+        names = (name for name in tree_files(source.path) if not name.startswith("csrc/"))
+        digest = value_sha256({name: file_sha256(source.path / name) for name in names})
+        (folder / "sha256").write_text(digest, encoding="ascii")
+
+    return (ctx.store.entry("digests", source.key, make) / "sha256").read_text(encoding="ascii")
 
 
 def describe(ctx: Context, source: Source, release: str, device: str, tools: Venv) -> Upstream:
@@ -56,7 +67,7 @@ def describe(ctx: Context, source: Source, release: str, device: str, tools: Ven
             names = sorted(str(p.relative_to(shipped)) for p in shipped.rglob("*") if p.is_file())
         (folder / "files.txt").write_text("\n".join(names), encoding="utf-8")
 
-    inputs = [source.key, release, device, tools, tree_sha256(stub)]
+    inputs = [_apart_from_kernels(ctx, source), release, device, tools, tree_sha256(stub)]
     folder = ctx.store.entry("metadata", inputs, make)
     files = frozenset((folder / "files.txt").read_text(encoding="utf-8").splitlines())
     return Upstream(Distribution.at(next(folder.glob("*.dist-info"))), files)

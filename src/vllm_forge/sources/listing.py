@@ -11,7 +11,6 @@ from pathlib import Path
 import requests
 from packaging.utils import canonicalize_name, parse_sdist_filename, parse_wheel_filename
 from packaging.version import Version
-from pypi_simple import NoSuchProjectError, ProjectPage, PyPISimple, UnsupportedContentTypeError
 
 from vllm_forge import indexes
 from vllm_forge.context import Context
@@ -40,13 +39,29 @@ def _of(project: str, rows: Iterable[tuple[str, str, str | None, int]]) -> Itera
                 yield Listed(name, version, url, sha256, size)
 
 
-def _page(index: str, project: str) -> ProjectPage:
-    with download.session() as session:
-        if not index.startswith(FLAT):
-            return PyPISimple(index, session=session).get_project_page(project, download.TIMEOUT)
-        response = session.get(index.removeprefix(FLAT), timeout=download.TIMEOUT)
-        response.raise_for_status()
-        return ProjectPage.from_response(response, project)
+def _read(index: str, project: str) -> list[Listed]:
+    import pypi_simple  # slow to import, and a build with nothing to do asks no index
+
+    try:
+        with download.session() as session:
+            if index.startswith(FLAT):
+                response = session.get(index.removeprefix(FLAT), timeout=download.TIMEOUT)
+                response.raise_for_status()
+                page = pypi_simple.ProjectPage.from_response(response, project)
+            else:
+                client = pypi_simple.PyPISimple(index, session=session)
+                page = client.get_project_page(project, download.TIMEOUT)
+    except pypi_simple.NoSuchProjectError:
+        return []
+    except (
+        requests.RequestException,
+        pypi_simple.UnsupportedContentTypeError,
+        ValueError,
+    ) as error:
+        message = redact(f"Could not read the package index at {index}: {error}")
+        raise DownloadError(message, download.NETWORK_ADVICE) from error
+    rows = ((p.filename, p.url, p.digests.get("sha256"), p.size or 0) for p in page.packages)
+    return list(_of(project, rows))
 
 
 def files(ctx: Context, index: str, project: str) -> list[Listed]:
@@ -54,15 +69,7 @@ def files(ctx: Context, index: str, project: str) -> list[Listed]:
     if supply := ctx.store.supply:
         return list(_of(project, ((name, "", sha256, 0) for name, sha256 in supply.files.items())))
     ctx.store.need_network(f"the index's list of {project}")
-    try:
-        packages = _page(index, project).packages
-    except NoSuchProjectError:
-        return []
-    except (requests.RequestException, UnsupportedContentTypeError, ValueError) as error:
-        message = redact(f"Could not read the package index at {index}: {error}")
-        raise DownloadError(message, download.NETWORK_ADVICE) from error
-    rows = ((p.filename, p.url, p.digests.get("sha256"), p.size or 0) for p in packages)
-    return list(_of(project, rows))
+    return _read(index, project)
 
 
 def _missing(ctx: Context, what: str) -> DownloadError:

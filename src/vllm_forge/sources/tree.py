@@ -51,6 +51,16 @@ def series(users: Iterable[Path], ours: Iterable[str]) -> list[Patch]:
     ]
 
 
+def _unpacked(ctx: Context, origin: Source) -> Path:
+    """Kept, since copying it for the next set of patches is much quicker than unpacking."""
+    if origin.path.is_dir():
+        return origin.path
+    folder = ctx.store.entry(
+        "unpacked", origin.key, lambda out: archive.unpack(origin.path, out / "tree")
+    )
+    return folder / "tree"
+
+
 def prepare(
     ctx: Context,
     origin: Source,
@@ -61,10 +71,7 @@ def prepare(
     """`release` is written where an archive of vLLM has it and a checkout has not."""
 
     def make(folder: Path) -> None:
-        if origin.path.is_dir():
-            sync(origin.path, folder / "tree")
-        else:
-            archive.unpack(origin.path, folder / "tree")
+        sync(_unpacked(ctx, origin), folder / "tree")
         if release:
             stamp = f"__version__ = version = {release!r}\n"
             stamp += f"__version_tuple__ = version_tuple = {Version(release).release}\n"

@@ -4,15 +4,29 @@ import hashlib
 import json
 import os
 from collections.abc import Iterator
+from functools import lru_cache
 from pathlib import Path
 
 
-def file_sha256(path: Path) -> str:
+def _read_sha256(path: Path) -> str:
     digest = hashlib.sha256()
     with path.open("rb") as file:
         while block := file.read(1 << 20):
             digest.update(block)
     return digest.hexdigest()
+
+
+@lru_cache(maxsize=16)
+def _kept_sha256(path: Path, *_state: int) -> str:
+    return _read_sha256(path)
+
+
+def file_sha256(path: Path) -> str:
+    """A build asks for its wheel's several times, so that of a large file is kept."""
+    status = path.stat()
+    if status.st_size < 8 << 20:
+        return _read_sha256(path)
+    return _kept_sha256(path, status.st_ino, status.st_size, status.st_ctime_ns)
 
 
 def value_sha256(value: object) -> str:

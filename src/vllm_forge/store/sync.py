@@ -27,9 +27,10 @@ def sync(source: Path, target: Path) -> None:
     draft.write_text(json.dumps(sorted(now)))
     draft.replace(record)
     filecmp.clear_cache()
+    for folder in {name.rpartition("/")[0] for name in now}:
+        (target / folder).mkdir(parents=True, exist_ok=True)
     for name in now:
         copy = target / name
         if not (copy.is_file() and filecmp.cmp(source / name, copy, shallow=False)):
-            copy.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(source / name, copy)
             copy.chmod(0o755 if (source / name).stat().st_mode & 0o100 else 0o644)

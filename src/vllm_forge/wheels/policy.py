@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import logging
 import re
+import tempfile
+import zipfile
 from collections.abc import Collection, Iterator
+from pathlib import Path
 
 from auditwheel.architecture import Architecture
 from auditwheel.libc import Libc
 from auditwheel.policy import Policy, WheelPolicies
 from auditwheel.wheel_abi import analyze_wheel_abi
 from packaging.utils import parse_wheel_filename
+from wheel.wheelfile import WheelFile
 
 from vllm_forge.wheels.wheel import Wheel
 
@@ -60,6 +64,15 @@ def too_new(wheel: Wheel, platform: str) -> list[str]:
     return sorted(found)
 
 
+def _libraries_alone(wheel: Wheel, folder: Path) -> Path:
+    """auditwheel would unpack thousands of Python files to find them."""
+    path = folder / wheel.path.name
+    with zipfile.ZipFile(wheel.path) as whole, WheelFile(path, "w", zipfile.ZIP_STORED) as part:
+        for name in wheel.libraries:
+            part.writestr(name, whole.read(name))
+    return path
+
+
 def violations(wheel: Wheel, platform: str, provided: Collection[str] = ()) -> Iterator[str]:
     for name, library in wheel.libraries.items():
         if not platform.endswith(library.arch):
@@ -71,15 +84,16 @@ def violations(wheel: Wheel, platform: str, provided: Collection[str] = ()) -> I
         yield f"{platform} promises no system that it runs on; a manylinux tag would"
         return
     logging.getLogger("auditwheel").setLevel(logging.ERROR)
-    analysis = analyze_wheel_abi(
-        Libc.GLIBC,
-        Architecture(arch),
-        wheel.path,
-        _FROM_ELSEWHERE.union(provided),
-        disable_isa_ext_check=False,
-        allow_graft=False,
-        args_ldpaths="",
-    )
+    with tempfile.TemporaryDirectory() as folder:
+        analysis = analyze_wheel_abi(
+            Libc.GLIBC,
+            Architecture(arch),
+            _libraries_alone(wheel, Path(folder)),
+            _FROM_ELSEWHERE.union(provided),
+            disable_isa_ext_check=False,
+            allow_graft=False,
+            args_ldpaths="",
+        )
     if analysis.overall_policy < claimed:
         needs = sorted(analysis.external_refs[claimed.name].libs) + too_new(wheel, platform)
         yield (

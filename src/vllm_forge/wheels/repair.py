@@ -10,9 +10,8 @@ from pathlib import Path
 from vllm_forge import process
 from vllm_forge.context import Context, Failure
 from vllm_forge.errors import BuildError, CheckError
-from vllm_forge.store.digest import file_sha256
 from vllm_forge.wheels import policy
-from vllm_forge.wheels.wheel import open_wheel
+from vllm_forge.wheels.wheel import read_wheel
 
 EPOCH = "315532800"
 """The date of every file in a wheel: 1980, the earliest that a zip file can hold."""
@@ -31,6 +30,8 @@ def repair(
     platform_tag: str,
     libraries: Path | None,
     provided: Sequence[str] = policy.FROM_TORCH,
+    *,
+    compress: bool = True,
 ) -> Path:
     """Only `libraries` is searched, so that nothing of the build host's gets in.
 
@@ -38,7 +39,7 @@ def repair(
     """
 
     def make(out: Path) -> None:
-        if platform_tag != "auto" and (symbols := policy.too_new(open_wheel(wheel), platform_tag)):
+        if platform_tag != "auto" and (symbols := policy.too_new(read_wheel(wheel), platform_tag)):
             raise CheckError(
                 f"The wheel cannot be {platform_tag}: it needs {policy.some(symbols)}.",
                 "Change the patch that uses them, or define them in "
@@ -51,11 +52,12 @@ def repair(
                 [
                     *(sys.executable, "-m", "vllm_forge.wheels.repair_child", platform_tag, wheel),
                     *("--wheel-dir", out, "--only-plat", "--ldpaths", libraries or ""),
+                    *([] if compress else ["--zip-compression-level", "0"]),
                     *(f"--exclude={name}" for name in provided),
                 ],
                 Failure(BuildError, "auditwheel could not repair the wheel.", advice),
                 env=env | {"TMPDIR": str(temporary)},
             )
 
-    inputs = [wheel.name, file_sha256(wheel), platform_tag, libraries, provided]
+    inputs = [wheel, platform_tag, libraries, provided, compress]
     return next(ctx.store.entry("packaged", inputs, make).glob("*.whl"))

@@ -92,7 +92,7 @@ class Wheel:
         return [variant for variant in found if variant.name in built]
 
 
-def open_wheel(path: Path) -> Wheel:
+def read_wheel(path: Path) -> Wheel:
     try:
         name, version, _, tags = parse_wheel_filename(path.name)
     except InvalidWheelFilename as error:
@@ -117,6 +117,11 @@ def open_wheel(path: Path) -> Wheel:
         raise CheckError(
             f"{path} is not a whole wheel: {error}.", "Copy, download or build it again."
         ) from error
-    if files.isdisjoint(("vllm/__init__.py", "vllm_ascend/__init__.py")):
-        raise RequestError(f"{path} does not hold vLLM.", "Name a vLLM wheel or a result folder.")
     return Wheel(path, name, version, tags, files, metadata, wheel_file)
+
+
+def open_wheel(path: Path) -> Wheel:
+    wheel = read_wheel(path)
+    if wheel.files.isdisjoint(("vllm/__init__.py", "vllm_ascend/__init__.py")):
+        raise RequestError(f"{path} does not hold vLLM.", "Name a vLLM wheel or a result folder.")
+    return wheel

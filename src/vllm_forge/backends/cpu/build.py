@@ -10,15 +10,24 @@ from typing import Any
 
 from vllm_forge import data, process
 from vllm_forge.backends import common
-from vllm_forge.backends.cpu import compile, deps, libraries, metadata, ninja, project, recipe
+from vllm_forge.backends.cpu import (
+    additions,
+    compile,
+    deps,
+    libraries,
+    metadata,
+    ninja,
+    project,
+    recipe,
+)
 from vllm_forge.backends.cpu.work import Work
 from vllm_forge.backends.protocol import Build, Sources
 from vllm_forge.context import Context
 from vllm_forge.envs import ccache, python, runtime, toolchain
 from vllm_forge.matrix import catalog
 from vllm_forge.smoke import bench, verdicts
-from vllm_forge.store.digest import tree_sha256
-from vllm_forge.wheels import repair, result
+from vllm_forge.store.digest import file_sha256, tree_sha256
+from vllm_forge.wheels import assemble, repair, result
 from vllm_forge.wheels.checks import Check
 from vllm_forge.wheels.manifest import (
     File,
@@ -91,8 +100,16 @@ class CpuBuild(Build):
 
     def package(self, compiled: Sequence[Path]) -> list[Path]:
         bundled = libraries.portable(self._ctx, self._toolchain)
-        tag = self._work.plan.target.platform_tag
-        return [repair.repair(self._ctx, compiled[0], tag, bundled)]
+        plan, package = self._work.plan, self._sources["vllm"].path / "vllm"
+        parts = repair.repair(
+            self._ctx, compiled[0], plan.target.platform_tag, bundled, compress=False
+        )
+        added = {VARIANTS_FILE: additions.variants_json(plan.target, plan.variants)}
+        inputs = [parts, package, added, file_sha256(Path(assemble.__file__))]
+        folder = self._ctx.store.entry(
+            "wheels", inputs, partial(assemble.assemble, parts, package, added)
+        )
+        return [folder / parts.name]
 
     def audit(self, wheels: Sequence[Wheel]) -> list[Check]:
         plan = self._work.plan

@@ -1,4 +1,4 @@
-"""Compile vLLM's CPU kernels into a wheel, in the one build folder that they share."""
+"""Compile vLLM's CPU kernels into a wheel of them alone, in a build folder that is kept."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import Any
 import tomli_w
 
 from vllm_forge.backends import common, upstream
-from vllm_forge.backends.cpu import additions, ninja, project, recipe
+from vllm_forge.backends.cpu import ninja, project, recipe
 from vllm_forge.context import Context, Failure
 from vllm_forge.errors import BuildError
 from vllm_forge.matrix.plan import Plan
@@ -19,7 +19,6 @@ from vllm_forge.sources.tree import Source
 from vllm_forge.store.digest import tree_sha256
 from vllm_forge.store.sync import sync
 from vllm_forge.wheels.manifest import VariantBuilt
-from vllm_forge.wheels.wheel import VARIANTS_FILE
 
 _COMMANDS = "compile_commands.json"
 
@@ -38,7 +37,6 @@ def wheel(
         place.append(plan.variants[0].name)
     folder = ctx.store.place("builds", place)
     settings = project.pyproject(plan, table, folder, places)
-    held = additions.variants_json(plan.target, plan.variants)
     variables = {
         "PYTHONPATH": str(folder / project.RECIPE / "torch_stub"),
         "_PYTHON_HOST_PLATFORM": f"linux-{plan.target.arch}",
@@ -52,7 +50,6 @@ def wheel(
         with ninja.build_folder(ctx, folder), builder.environment(ctx) as env:
             sync(source.path, folder / project.SOURCE)
             sync(recipe.FOLDER, folder / project.RECIPE)
-            (folder / project.SOURCE / VARIANTS_FILE).write_text(held, encoding="utf-8")
             upstream.copy_licences(table, source, folder)
             (folder / "pyproject.toml").write_text(tomli_w.dumps(settings), encoding="utf-8")
             builder.run(
@@ -60,7 +57,7 @@ def wheel(
             )
             shutil.copy(folder / ninja.BUILD / _COMMANDS, out)
 
-    inputs = [source.key, tree_sha256(recipe.FOLDER), settings, held]
+    inputs = [source.key, tree_sha256(recipe.FOLDER), settings]
     return next(ctx.store.entry("compiled", inputs, make).glob("*.whl"))
 
 

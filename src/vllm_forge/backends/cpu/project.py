@@ -92,10 +92,8 @@ def pyproject(plan: Plan, table: dict[str, Any], folder: Path, places: Places) -
                     "components": [*modules(plan, places.source), "tcmalloc"],
                     "strip": True,
                 },
-                # Otherwise upstream's .gitignore would drop _version.py from the wheel.
-                "sdist": {"inclusion-mode": "manual"},
                 "wheel": {
-                    "packages": [f"{SOURCE}/vllm"],
+                    "packages": [],
                     "py-api": recipe.load().python_tag,
                     "build-tag": str(plan.build_number or ""),
                     "reproducible": True,
