@@ -2,11 +2,13 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import time
 import uuid
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -17,10 +19,10 @@ KERNEL = "csrc/cpu/activation.cpp"
 
 
 def until(condition, what):
-    deadline = time.monotonic() + 300
+    deadline = time.monotonic() + 120
     while not (found := condition()):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
-        time.sleep(0.01)
+        time.sleep(0.03)
     return found
 
 
@@ -50,10 +52,14 @@ class Project:
     def start(self, *words, umask=0o022, **variables):
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
         env = self.environment(**variables)
-        return subprocess.Popen(self.command(*words), env=env, umask=umask, **pipes)
+        # A background job inherits "ignore Ctrl-C" from its shell.
+        heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+        return subprocess.Popen(
+            self.command(*words), env=env, umask=umask, preexec_fn=heed, **pipes
+        )
 
     def finish(self, running):
-        output, self.said = running.communicate()
+        output, self.said = running.communicate(timeout=300)
         assert running.returncode == 0, self.said
         return json.loads(output)
 
@@ -64,7 +70,7 @@ class Project:
         found = []
         for process in psutil.process_iter():
             with suppress(psutil.Error):
-                if process.environ().get("PATH", "").endswith(self.mark):
+                if self.mark in process.environ().get("PATH", ""):
                     found.append(process)
         return found
 

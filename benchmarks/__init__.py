@@ -1,0 +1,1 @@
+"""Speed and memory, measured. docs/measurements.md has the commands and their results."""
