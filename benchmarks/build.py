@@ -42,12 +42,12 @@ class Case:
 
 
 CASES = {
-    "cold": Case("first"),
-    "unchanged": Case("first"),
-    "edited": Case("first", ("--patch", "edit.patch")),
+    "cold": Case("first", shared=True),  # it fills the store too
+    "unchanged": Case("first", shared=True),
+    "edited": Case("first", ("--patch", "edit.patch"), shared=True),
+    "shared": Case("another/machine", shared=True),
     "cold-avx2": Case("avx2", ("--isa", "avx2")),
-    "filling": Case("with a space", shared=True, elsewhere=True),
-    "shared": Case("another/machine", ("--jobs", "1"), shared=True),
+    "elsewhere": Case("with a space", ("--isa", "avx2", "--jobs", "3"), elsewhere=True),
 }
 
 

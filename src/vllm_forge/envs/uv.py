@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
-import requests
 import tomli_w
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
@@ -72,6 +71,8 @@ def torch_index(ctx: Context) -> str | None:
     if ctx.store.offline:
         ctx.chose("torch_index", ctx.store.recall("torch_index") or "none", "as when last online")
     elif "torch_index" not in ctx.choices:
+        import requests
+
         try:
             requests.head(f"{indexes.TORCH_CPU_INDEX}/torch/", timeout=5).raise_for_status()
             ctx.chose("torch_index", indexes.TORCH_CPU_INDEX, "it has the CPU builds")

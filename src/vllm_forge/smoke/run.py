@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from vllm_forge.context import Context
 from vllm_forge.matrix.plan import promises_onednn
 from vllm_forge.matrix.schema import Target, Variant
-from vllm_forge.smoke import levels, sandbox, server
+from vllm_forge.smoke import levels, sandbox
 from vllm_forge.smoke.bench import Bench
 from vllm_forge.smoke.levels import Scope
 from vllm_forge.smoke.sandbox import ENGINE, Sandbox
@@ -86,5 +86,7 @@ def smoke(
             elif level == "generate":
                 done += _generate(box, wheel, variants, done)
             else:
+                from vllm_forge.smoke import server  # it needs requests, which is slow to import
+
                 done += server.check(box, scope.small_shared_memory)
     return levels.ran_on(done, scope, ctx.host.cpu)

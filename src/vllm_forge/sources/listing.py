@@ -8,7 +8,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-import requests
 from packaging.utils import canonicalize_name, parse_sdist_filename, parse_wheel_filename
 from packaging.version import Version
 
@@ -40,10 +39,14 @@ def _of(project: str, rows: Iterable[tuple[str, str, str | None, int]]) -> Itera
 
 
 def _read(index: str, project: str) -> list[Listed]:
-    import pypi_simple  # slow to import, and a build with nothing to do asks no index
+    # Slow to import, and a build with nothing to do asks no index.
+    import pypi_simple
+    import requests
+
+    from vllm_forge.store import http
 
     try:
-        with download.session() as session:
+        with http.session() as session:
             if index.startswith(FLAT):
                 response = session.get(index.removeprefix(FLAT), timeout=download.TIMEOUT)
                 response.raise_for_status()

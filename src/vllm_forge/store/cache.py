@@ -91,7 +91,7 @@ class Store:
         if not _whole(folder):
             return None
         self.use(folder)
-        if self._trusted is not None and inventory.is_large(folder) and _whole(folder):
+        if self._trusted is not None and inventory.is_slow_to_check(folder) and _whole(folder):
             self._trusted.append((folder, environment))
             return folder
         return folder if self._check(folder, environment) else None

@@ -12,7 +12,9 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-_LARGE_RECORD_BYTES = 64 << 10
+_LONG_RECORD_BYTES = 64 << 10
+"""That of many hundreds of files."""
+_QUICK_BYTES = 1 << 20
 _LARGE_FOLDER_BYTES = 256 << 20
 
 _Row = list[int]
@@ -23,10 +25,15 @@ def record_of(folder: Path) -> Path:
     return folder.with_name(folder.name + ".files")
 
 
-def is_large(folder: Path) -> bool:
-    """Whether it has many hundreds of files, so that even a look at each takes a while."""
+def _is_long(folder: Path) -> bool:
     record = record_of(folder)
-    return record.exists() and record.stat().st_size > _LARGE_RECORD_BYTES
+    return record.exists() and record.stat().st_size > _LONG_RECORD_BYTES
+
+
+def is_slow_to_check(folder: Path) -> bool:
+    if _is_long(folder):
+        return True
+    return (found := read(folder)) is not None and found.size > _QUICK_BYTES
 
 
 def _state(status: os.stat_result) -> list[int]:
@@ -56,6 +63,10 @@ def _walk(folder: str, prefix: str = "") -> Iterator[tuple[str, os.DirEntry[str]
 class Inventory:
     place: str = ""
     files: dict[str, _Row] = field(default_factory=dict)
+
+    @property
+    def size(self) -> int:
+        return sum(row[1] for row in self.files.values())
 
     def save(self, folder: Path) -> None:
         draft = folder.with_name(f"{folder.name}.{secrets.token_hex(4)}")
@@ -88,7 +99,7 @@ def changes(folder: Path, before: Inventory) -> tuple[list[str], list[str]]:
 
     Other times alone are no change: archiving a cache or linking to a file gives those.
     """
-    large = is_large(folder) or sum(row[1] for row in before.files.values()) > _LARGE_FOLDER_BYTES
+    large = _is_long(folder) or before.size > _LARGE_FOLDER_BYTES
     now = take(folder, before if large else None).files
     altered = [name for name, row in before.files.items() if now.get(name, [])[:2] != row[:2]]
     if large and not altered and (kept := {n: now[n] for n in before.files}) != before.files:

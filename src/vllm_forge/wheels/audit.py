@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
 from auditwheel.error import AuditwheelError
-from packaging.metadata import Metadata
 from packaging.requirements import Requirement
 from packaging.tags import parse_tag
 from packaging.utils import canonicalize_name
@@ -75,6 +74,8 @@ class Audit:
                     yield f"{name} cannot find the bundled {needed}"
 
     def metadata(self) -> Iterator[str]:
+        from packaging.metadata import Metadata  # slow to import
+
         wheel = self.wheel
         try:
             metadata = Metadata.from_email(wheel.metadata.as_string(), validate=False)

@@ -7,9 +7,10 @@ import struct
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
 
-from elftools.elf.elffile import ELFFile
+if TYPE_CHECKING:
+    from elftools.elf.elffile import ELFFile
 
 MAGIC = b"\x7fELF"
 _ARCHES = {"EM_X86_64": "x86_64", "EM_AARCH64": "aarch64"}
@@ -25,6 +26,12 @@ class Library:
     search_paths: tuple[str, ...]
     imports: dict[str, str]
     """Undefined symbols, each with the version it needs or with an empty string."""
+
+
+def _open(file: BinaryIO) -> ELFFile:
+    from elftools.elf.elffile import ELFFile  # slow to import, and a stored verdict needs none
+
+    return ELFFile(file)
 
 
 def _section(elf: ELFFile, kind: str) -> Any:
@@ -46,7 +53,7 @@ def _imports(elf: ELFFile) -> Iterator[tuple[int, str, str]]:
 
 
 def inspect(file: BinaryIO) -> Library:
-    elf = ELFFile(file)
+    elf = _open(file)
     dynamic = _section(elf, "SHT_DYNAMIC")
     tags = list(dynamic.iter_tags()) if dynamic else []
     paths = [getattr(tag, "rpath", None) or getattr(tag, "runpath", "") for tag in tags]
@@ -67,7 +74,7 @@ def inspect(file: BinaryIO) -> Library:
 
 def exports(path: Path) -> set[str]:
     with path.open("rb") as file:
-        symbols = _section(ELFFile(file), "SHT_DYNSYM").iter_symbols()
+        symbols = _section(_open(file), "SHT_DYNSYM").iter_symbols()
         return {s.name for s in symbols if s.name and s["st_shndx"] != "SHN_UNDEF"}
 
 
@@ -78,7 +85,7 @@ def drop_version_needs(path: Path, symbols: Collection[str]) -> None:
     clears only the symbols' side. This edits a few fields in place and moves nothing.
     """
     with path.open("r+b") as file:
-        elf = ELFFile(file)
+        elf = _open(file)
         imports = list(_imports(elf))
         dropped = {version for _, name, version in imports if name in symbols}
         dropped -= {version for _, name, version in imports if name not in symbols}

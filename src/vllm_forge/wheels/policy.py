@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
+import csv
+import io
 import logging
 import re
+import shutil
 import tempfile
 import zipfile
 from collections.abc import Collection, Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from auditwheel.architecture import Architecture
-from auditwheel.libc import Libc
-from auditwheel.policy import Policy, WheelPolicies
-from auditwheel.wheel_abi import analyze_wheel_abi
 from packaging.utils import parse_wheel_filename
-from wheel.wheelfile import WheelFile
 
 from vllm_forge.wheels.wheel import Wheel
+
+if TYPE_CHECKING:  # auditwheel is slow to import, and a stored verdict needs none of it
+    from auditwheel.policy import Policy
 
 FROM_TORCH = ("libtorch*.so", "libc10*.so", "libgomp.so.1")
 """torch has loaded these before vLLM's kernels load, and its copy must be the only one."""
@@ -43,6 +45,10 @@ def glibc(file_name: str) -> str:
 
 def _policy(platform: str, arch: str) -> Policy | None:
     """A tag between two of auditwheel's policies is held to the older one."""
+    from auditwheel.architecture import Architecture
+    from auditwheel.libc import Libc
+    from auditwheel.policy import WheelPolicies
+
     policies = WheelPolicies(libc=Libc.GLIBC, arch=Architecture(arch))
     fitting = (
         p for p in policies if platform in p.aliases or () < _glibc(p.name) <= _glibc(platform)
@@ -67,13 +73,21 @@ def too_new(wheel: Wheel, platform: str) -> list[str]:
 def _libraries_alone(wheel: Wheel, folder: Path) -> Path:
     """auditwheel would unpack thousands of Python files to find them."""
     path = folder / wheel.path.name
-    with zipfile.ZipFile(wheel.path) as whole, WheelFile(path, "w", zipfile.ZIP_STORED) as part:
+    with zipfile.ZipFile(wheel.path) as whole, zipfile.ZipFile(path, "w") as part:
         for name in wheel.libraries:
-            part.writestr(name, whole.read(name))
+            with whole.open(name) as source, part.open(name, "w", force_zip64=True) as copy:
+                shutil.copyfileobj(source, copy)
+        record = io.StringIO()
+        csv.writer(record).writerows((name, "", "") for name in wheel.libraries)
+        part.writestr("part.dist-info/RECORD", record.getvalue())
     return path
 
 
 def violations(wheel: Wheel, platform: str, provided: Collection[str] = ()) -> Iterator[str]:
+    from auditwheel.architecture import Architecture
+    from auditwheel.libc import Libc
+    from auditwheel.wheel_abi import analyze_wheel_abi
+
     for name, library in wheel.libraries.items():
         if not platform.endswith(library.arch):
             yield f"it is tagged {platform}, but {name} is for {library.arch}"
