@@ -9,6 +9,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
+from support.runs import KERNEL, Project
 from support.wheels import library
 
 from vllm_forge.backends.cpu import libraries, recipe
@@ -96,6 +97,15 @@ def test_a_compile_error_is_shown_and_nothing_is_published(build):
     with pytest.raises(BuildError, match=r"activation\.cpp:2:\d+: error: .*nonsense"):
         build(patch=kernel_patch("  return nonsense;"))
     assert not Path("dist").exists()
+
+
+def test_a_failed_build_is_explained(warm_cache, tiny_index, tmp_path):
+    project = Project(tmp_path, warm_cache)
+    project.append(KERNEL, "#include <Python.h>\n#include <torch_npu/csrc/stream.h>")
+    running = project.start()
+    output, said = running.communicate()
+    assert (running.returncode, "Likely cause: The plugin's build" in said) == (5, True)
+    assert json.loads(output)["findings"][0]["kind"] == "ascend-torch-npu-headers"
 
 
 def test_a_wheel_without_its_kernels_is_not_published(build):

@@ -78,9 +78,9 @@ class Context:
 def blame_host(child: process.Child) -> None:
     """Raise HostError if a child that went wrong shows that the machine is at fault."""
     finding = first_error(child.lines)
-    if finding.rule and finding.rule.host:
-        error = OutOfMemory if finding.rule.memory else HostError
-        raise error(f"This machine could not go on:\n{finding.excerpt}", finding.rule.fix or "")
+    if finding.rule and finding.rule.blames:
+        error = OutOfMemory if finding.rule.blames == "memory" else HostError
+        raise error(f"This machine could not go on:\n{finding.excerpt}", finding.rule.fix)
     if child.process.returncode == -signal.SIGKILL and not child.stopped:
         raise OutOfMemory(
             "A process was killed, which usually means that the machine ran out of memory.",

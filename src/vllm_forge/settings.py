@@ -10,7 +10,15 @@ from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
 
 import tomli
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    SecretStr,
+    ValidationError,
+)
 
 from vllm_forge import data
 from vllm_forge.errors import RequestError
@@ -160,6 +168,31 @@ class Settings(BaseModel):
     )
     out: UserPath = Field(
         Path("dist"), description="The folder for results, or a bundle's file. Default: dist."
+    )
+    prefix: UserPath = Field(
+        Path("vllm-env"), description="The environment that serves. Default: vllm-env."
+    )
+    other_host: bool = Field(
+        False, description="Install for another machine: do not check this one's CPU or NPU."
+    )
+    hub: Literal["huggingface", "modelscope"] | None = Field(
+        None, description="Where a model's name is looked up: huggingface or modelscope."
+    )
+    dtype: Literal["float32", "bfloat16", "float16"] | None = Field(
+        None, description="float32, bfloat16 or float16. Default: the fastest that fits."
+    )
+    context: int | None = Field(
+        None, ge=1, description="The longest request, in tokens. Default: the longest that fits."
+    )
+    host: str = Field("127.0.0.1", description="The address to listen on. Default: 127.0.0.1.")
+    port: int = Field(8000, ge=1, le=65535, description="The port to listen on. Default: 8000.")
+    api_key: SecretStr | None = Field(
+        None, description="The server's key. VLLM_API_KEY keeps it off the command line."
+    )
+    tag: str | None = Field(None, description="The image's name. Default: after the result.")
+    base: str | None = Field(None, description="The image to start from. It needs apt.")
+    engine: Literal["auto", "docker", "podman", "none"] = Field(
+        "auto", description="What builds the image: auto, docker, podman or none."
     )
     older_than: Annotated[int | None, _amount(_SECONDS, "12h, 30d or 2w")] = Field(
         None, description="Remove what has gone unused for this long, such as 12h, 30d or 2w."

@@ -16,6 +16,7 @@ class _Handler(BaseHTTPRequestHandler):
         server.requests.append((self.path, self.headers.get("Range")))
         fault = server.faults.pop(0) if server.faults else None
         path = server.root / unquote(self.path).lstrip("/")
+        path = server.routes.get(self.path.partition("?")[0], path)
         path = path / "index.html" if path.is_dir() else path
         if server.login and self.headers.get("Authorization") != f"Basic {server.login}":
             return self.send_error(401)
@@ -40,7 +41,7 @@ class Server(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), handler)
         self.root, self.url = root, f"http://127.0.0.1:{self.server_port}"
         self.requests, self.faults = [], []
-        self.resumes, self.login = True, None
+        self.resumes, self.login, self.routes = True, None, {}
         root.mkdir(exist_ok=True)
 
     def __enter__(self):

@@ -65,6 +65,7 @@ def within_memory(ctx: Context, count: int, attempt: Callable[[int], object]) ->
             if count == 1:
                 raise
             ctx.reporter.warn(f"{count} compilers ran out of memory; going on with {count // 2}")
+            ctx.log.settle()
             count //= 2
             ctx.choices["jobs"] = str(count)
 

@@ -20,11 +20,17 @@ from vllm_forge.errors import RequestError, invalid_choice
 from vllm_forge.settings import REPEATABLE, Settings, flag
 
 _HELP = {name: field.description for name, field in Settings.model_fields.items()} | {
-    "path": "A result folder or a wheel.",
     "dry_run": "Show what would be removed, and remove nothing.",
     "json": "Print one JSON document on standard output.",
     "debug": "Show a traceback with an error.",
 }
+_OPERANDS = {
+    "path": "A result folder or a wheel.",
+    "model": "A model's folder, or its name on a hub.",
+    "url": "The server's address, such as http://127.0.0.1:8000.",
+    "file": "A log, or - for standard input.",
+}
+_PASSES_ON = "serve"
 # invoke's own options that change nothing in what a task does.
 _HARMLESS = {"collection", "search-root", "config", "debug", "write-pyc", "help"}
 
@@ -34,15 +40,18 @@ class _TaskParser(argparse.ArgumentParser):
         super().__init__(f"{program} {name}", description=body.__doc__, allow_abbrev=False)
         self._choices = []
         for parameter in list(inspect.signature(body).parameters.values())[1:]:
-            word, text = flag(parameter.name), _HELP[parameter.name]
+            word, text = flag(parameter.name), _HELP.get(parameter.name)
             if parameter.default is parameter.empty:
-                word = parameter.name.upper()
-                self.add_argument(parameter.name, metavar=word, type=_value, help=text)
+                word, text = parameter.name.upper(), _OPERANDS[parameter.name]
+                kind = str if parameter.name == "file" else _value
+                self.add_argument(parameter.name, metavar=word, type=kind, help=text)
             elif parameter.default is False:
                 self.add_argument(word, action="store_true", help=text)
             else:
                 self.add_argument(word, type=_value, help=text)
             self._choices.append(word)
+        if name == _PASSES_ON:
+            self._choices.append("and vLLM's own options after --")
 
     def error(self, message: str) -> NoReturn:
         raise RequestError(f"{message}.", f"`{self.prog}` takes: {', '.join(self._choices)}.")
@@ -54,11 +63,17 @@ def _value(text: str) -> str:
     return text
 
 
+def split(words: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Our words, and those after `--`, which invoke would join into one."""
+    place = words.index("--") if "--" in words else len(words)
+    return list(words[:place]), list(words[place + 1 :])
+
+
 def check(program: str, words: Sequence[str], tasks: Collection, core: ParserContext) -> None:
     """Return if invoke will read `words` as meant. Prints a task's help and exits when asked to."""
     names = list(tasks.task_names)
     try:
-        parsed = Parser(initial=core, ignore_unknown=True).parse_argv(list(words))
+        parsed = Parser(initial=core, ignore_unknown=True).parse_argv(split(words)[0])
     except (ParseError, ValueError) as error:
         raise RequestError(f"{error}.", f"Choose a task from: {', '.join(names)}.") from error
     given = {arg.names[0]: arg.value for arg in parsed[0].args.values() if arg.got_value}
@@ -73,7 +88,7 @@ def check(program: str, words: Sequence[str], tasks: Collection, core: ParserCon
     parser = _TaskParser(program, name, tasks[name].body)
     for option in given.keys() - _HARMLESS:
         parser.error(f"--{option} does not apply to {name}")
-    if "--" in words:
+    if "--" in words and name != _PASSES_ON:
         parser.error("nothing can follow --")
     flags = [option.partition("=")[0] for option in options if option.startswith("--")]
     for option in flags:

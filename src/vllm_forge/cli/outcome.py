@@ -10,21 +10,39 @@ import signal
 import sys
 import traceback
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any, NoReturn
 
-from vllm_forge import network, settings
+from vllm_forge import diagnose, network, settings
 from vllm_forge.cli import render, terminal
 from vllm_forge.context import Context
+from vllm_forge.diagnose import rules
 from vllm_forge.errors import ForgeError, HostError, Interrupted
+from vllm_forge.process import Log
 
 Render = Callable[[dict[str, Any]], Iterator[str]]
+
+
+def _unexplained() -> set[str]:
+    """The kinds that add nothing to an error's own message."""
+    return {rule.kind for rule in rules.load().rules if rule.level != "cause"}
+
+
+def _findings(log: Log) -> list[dict[str, object]]:
+    with suppress(OSError), log.path.open(encoding="utf-8", errors="replace") as file:
+        file.seek(log.settled)
+        return [finding.describe() for finding in diagnose.scan(file)]
+    return []
 
 
 def fail(error: ForgeError, as_json: bool) -> NoReturn:
     cause, *details = error.message.splitlines()
     others = [check for check in error.report.get("checks", ()) if check["status"] != "failed"]
-    lines = [*render.checks({"checks": others}), f"error: {cause}"]
+    lines = [*render.checks({"checks": others}), *render.host(error.report), f"error: {cause}"]
     lines += [*(f"  {line}" for line in details), error.advice]
+    for finding in error.report.get("findings", ())[:1]:
+        if finding["fix"] != error.advice and finding["kind"] not in _unexplained():
+            lines += [f"Likely cause: {finding['cause']}", finding["fix"]]
     if error.log:
         lines.append(f"Full log: {error.log}")
     print("\n".join(lines), file=sys.stderr)
@@ -54,10 +72,12 @@ def _classify(error: BaseException) -> ForgeError:
     )
 
 
-def perform(command: str, as_text: Render, options: dict[str, Any]) -> None:
-    """Run `module.function` of the commands package with a task's own arguments."""
+def perform(command: str, as_text: Render, options: dict[str, Any], *operands: object) -> None:
+    """Run `module.function` of the commands package with a task's settings and `operands`.
+
+    A command that goes on after its result is known yields that result.
+    """
     flags = {name: options[name] for name in options if name in settings.Settings.model_fields}
-    operands = [options[name] for name in ("path", "dry_run") if name in options]
     if platform.system() != "Linux":
         fail(
             HostError("vllm-forge runs on Linux only.", "Use a container or WSL."), options["json"]
@@ -66,7 +86,11 @@ def perform(command: str, as_text: Render, options: dict[str, Any]) -> None:
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
             signal.signal(number, signal.default_int_handler)
-    ctx = None
+    ctx, as_json = None, options["json"]
+
+    def show(result: dict[str, Any]) -> None:
+        print(json.dumps(result, indent=2) if as_json else "\n".join(as_text(result)), flush=True)
+
     try:
         chosen = settings.load(flags)
         module, function = command.split(".")
@@ -74,12 +98,19 @@ def perform(command: str, as_text: Render, options: dict[str, Any]) -> None:
             ctx = Context(chosen, reporter)
             job = getattr(importlib.import_module(f"vllm_forge.commands.{module}"), function)
             result = job(ctx, *operands)
+            if isinstance(result, Iterator):
+                for early in result:
+                    show(early)
+                    as_json = False  # standard output has had its one document
+                return
     except (Exception, KeyboardInterrupt) as raised:
         if options["debug"]:
             traceback.print_exc()
         error = _classify(raised)
         if ctx and ctx.log.used:
             error.log = ctx.log.path
-        fail(error, options["json"])
+            if not isinstance(error, Interrupted):
+                error.report.setdefault("findings", _findings(ctx.log))
+        fail(error, as_json)
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # `| head` is no error
-    print(json.dumps(result, indent=2) if options["json"] else "\n".join(as_text(result)))
+    show(result)

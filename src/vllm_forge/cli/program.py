@@ -24,7 +24,7 @@ def _checked(name: str, program: Program) -> Collection:
     try:
         arguments.check(name, sys.argv[1:], collection, program.initial_context)
     except RequestError as error:
-        outcome.fail(error, "--json" in sys.argv)
+        outcome.fail(error, "--json" in arguments.split(sys.argv)[0])
     return collection
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shlex
 from collections.abc import Iterator
 from itertools import groupby
 from typing import Any
@@ -137,3 +138,63 @@ def clean(result: Result) -> Iterator[str]:
     freed, left = (f"{result[key] / 1e9:.1f} GB" for key in ("freed_bytes", "size_bytes"))
     verb = "Would free" if result["dry_run"] else "Freed"
     yield f"{verb} {freed}, leaving {left} in {result['cache']}."
+
+
+def host(result: Result) -> Iterator[str]:
+    for note in result.get("host", ()):
+        yield _row(note["name"], note["detail"])
+        if note["fix"]:
+            yield _row("", f"{note['status']}: {note['fix']}")
+
+
+def doctor(result: Result) -> Iterator[str]:
+    yield from host(result)
+    yield f"For this host: {result['command']}" if result["command"] else "No target runs here."
+
+
+def install(result: Result) -> Iterator[str]:
+    prefix = shlex.quote(_near(result["prefix"]))
+    yield f"{prefix} has vLLM {result['version']}. Next: vllm-forge serve MODEL --prefix {prefix}"
+
+
+def _gib(size: int) -> str:
+    return f"{size / (1 << 30):,.2f} GiB"
+
+
+def fit(result: Result) -> Iterator[str]:
+    yield _row("dtype", f"{result['dtype']}, with the {result['kernels']} kernels")
+    yield _row("weights", f"{_gib(result['weights_bytes'])}, {result['parameters']:,} parameters")
+    each = f"{result['kv_bytes_per_token']:,} bytes a token"
+    yield _row("KV cache", f"{_gib(result['kv_cache_bytes'])}, at {each}")
+    yield _row(
+        "context", f"{result['max_context']:,} of the model's {result['model_max_context']:,}"
+    )
+    yield _row("memory", f"{_gib(result['peak_bytes'])} of {_gib(result['free_bytes'])} free")
+    nodes = ", ".join(str(node["number"]) for node in result["nodes"])
+    yield _row("workers", f"{result['tensor_parallel_size']}, on node {nodes}")
+    code = "it has some; vLLM needs it unless it knows the architecture"
+    yield _row("remote code", code if result["remote_code"] else "none")
+    yield "It fits." if result["fits"] else "It does not fit."
+
+
+def serve(result: Result) -> Iterator[str]:
+    yield f"Ready: {result['model']} at {result['url']}"
+
+
+def probe(result: Result) -> Iterator[str]:
+    yield from checks(result)
+    speed = f"{result['tokens_per_second']} tokens a second"
+    yield f"{result['model']!r} at {result['url']}: {speed} for one request"
+
+
+def image(result: Result) -> Iterator[str]:
+    yield _row("context", _near(result["path"]))
+    yield f"Built {result['tag']}." if result["engine"] else f"Build it with: {result['command']}"
+
+
+def explain(result: Result) -> Iterator[str]:
+    for finding in result["findings"]:
+        yield f"{finding['kind']}, line {finding['line_number']}"
+        yield from (_row(f"  {part}", finding[part].strip()) for part in ("line", "cause", "fix"))
+    if not result["findings"]:
+        yield "No error found."

@@ -1,9 +1,11 @@
 """The tasks. Their signatures are the command line; an option left out falls to the settings."""
 
+import sys
+
 from invoke.context import Context
 from invoke.tasks import task
 
-from vllm_forge.cli import render
+from vllm_forge.cli import arguments, render
 from vllm_forge.cli.outcome import perform
 from vllm_forge.settings import REPEATABLE
 
@@ -184,7 +186,7 @@ def audit(
     c: Context, path: str, target: str | None = None, json: bool = False, debug: bool = False
 ) -> None:
     """Check a result folder or any vLLM wheel without running it."""
-    perform("check.audit", render.checks, locals())
+    perform("check.audit", render.checks, locals(), path)
 
 
 @task(auto_shortflags=False)
@@ -206,7 +208,7 @@ def smoke(
     debug: bool = False,
 ) -> None:
     """Check a result folder or any vLLM CPU wheel by running it."""
-    perform("check.smoke", render.checks, locals())
+    perform("check.smoke", render.checks, locals(), path)
 
 
 @task(auto_shortflags=False)
@@ -219,4 +221,112 @@ def clean(
     debug: bool = False,
 ) -> None:
     """Trim the cache by age or size; by default, of what has gone unused for 30 days."""
-    perform("clean.clean", render.clean, locals())
+    perform("clean.clean", render.clean, locals(), dry_run)
+
+
+@task(auto_shortflags=False)
+def doctor(
+    c: Context,
+    cann: str | None = None,
+    mirror: str | None = None,
+    offline: bool = False,
+    json: bool = False,
+    debug: bool = False,
+) -> None:
+    """Check this host, and name what to build for it."""
+    perform("doctor.doctor", render.doctor, locals())
+
+
+@task(auto_shortflags=False)
+def install(
+    c: Context,
+    path: str,
+    prefix: str | None = None,
+    env: str | None = None,
+    other_host: bool = False,
+    cann: str | None = None,
+    mirror: str | None = None,
+    offline: bool = False,
+    bundle: str | None = None,
+    json: bool = False,
+    debug: bool = False,
+) -> None:
+    """Make a new environment from a result, with the compiler that serving needs."""
+    perform("install.install", render.install, locals(), path)
+
+
+@task(auto_shortflags=False)
+def fit(
+    c: Context,
+    model: str,
+    prefix: str | None = None,
+    hub: str | None = None,
+    dtype: str | None = None,
+    context: str | None = None,
+    mirror: str | None = None,
+    offline: bool = False,
+    json: bool = False,
+    debug: bool = False,
+) -> None:
+    """Work out a model's memory, dtype and longest context on this host."""
+    perform("fit.fit", render.fit, locals(), model)
+
+
+@task(auto_shortflags=False)
+def serve(
+    c: Context,
+    model: str,
+    prefix: str | None = None,
+    host: str | None = None,
+    port: str | None = None,
+    hub: str | None = None,
+    dtype: str | None = None,
+    context: str | None = None,
+    cann: str | None = None,
+    mirror: str | None = None,
+    offline: bool = False,
+    json: bool = False,
+    debug: bool = False,
+) -> None:
+    """Run the installed vLLM with the settings that fit. Its own options follow --."""
+    perform("serve.serve", render.serve, locals(), model, arguments.split(sys.argv)[1])
+
+
+@task(auto_shortflags=False)
+def probe(
+    c: Context,
+    url: str,
+    model: str | None = None,
+    api_key: str | None = None,
+    json: bool = False,
+    debug: bool = False,
+) -> None:
+    """Check a running server, and measure its speed."""
+    perform("probe.probe", render.probe, locals(), url)
+
+
+@task(auto_shortflags=False)
+def image(
+    c: Context,
+    path: str,
+    tag: str | None = None,
+    base: str | None = None,
+    engine: str | None = None,
+    mirror: str | None = None,
+    out: str | None = None,
+    json: bool = False,
+    debug: bool = False,
+) -> None:
+    """Write a build context for an image that serves with a result, and build it if possible."""
+    perform("image.image", render.image, locals(), path)
+
+
+@task(auto_shortflags=False)
+def explain(
+    c: Context,
+    file: str,
+    json: bool = False,
+    debug: bool = False,
+) -> None:
+    """Name the root cause and its fix in a build, install or server log."""
+    perform("explain.explain", render.explain, locals(), file)

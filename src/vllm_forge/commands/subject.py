@@ -50,6 +50,19 @@ class Subject:
         return about | {"checks": [check.model_dump() for check in done]}
 
 
+def open_result(text: str) -> tuple[Subject, manifest.Manifest]:
+    """One that can be installed."""
+    subject = open_subject(text)
+    if subject.record is None:
+        raise RequestError(f"{text} is a lone wheel, with no lock.", "Name its result folder.")
+    if subject.record.unresolved:
+        raise RequestError(
+            f"The lock of {text} lacks {', '.join(subject.record.unresolved)}.",
+            "Build it again with VLLM_FORGE_ASCEND_INDEX set to an index that has that.",
+        )
+    return subject, subject.record
+
+
 def open_subject(text: str) -> Subject:
     path = Path(text).expanduser().absolute()
     if not path.exists():

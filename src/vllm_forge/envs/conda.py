@@ -48,9 +48,16 @@ def download_all(ctx: Context, lock: CondaLock, label: str) -> list[Path]:
 
 
 def prefix(
-    ctx: Context, lock: CondaLock, label: str, finish: Callable[[Path], None] | None = None
+    ctx: Context,
+    lock: CondaLock,
+    label: str,
+    finish: Callable[[Path], None] | None = None,
+    outside: Path | None = None,
 ) -> Path:
-    """An environment with exactly the locked packages; `finish` adjusts a new one."""
+    """An environment with exactly the locked packages; `finish` adjusts a new one.
+
+    It is in the cache, unless `outside` names a new folder for it.
+    """
 
     def make(folder: Path) -> None:
         # Downloading is ours: py-rattler neither retries nor keeps passwords out of its errors.
@@ -65,6 +72,9 @@ def prefix(
         if finish:
             finish(folder)
 
+    if outside:
+        make(outside)
+        return outside
     inputs = [package.sha256 for package in lock.packages]
     return ctx.store.entry("conda", inputs, make, environment=True)
 

@@ -90,6 +90,15 @@ def _from_system(minor: str) -> Iterator[Python]:
             yield python
 
 
+def installed(minors: Sequence[str]) -> Iterator[tuple[Provider, Python]]:
+    """The usable ones that are there already."""
+    for minor in minors:
+        if found := next(_from_pyenv(minor), None):
+            yield "pyenv", found
+        if found := next(_from_system(minor), None):
+            yield "system", found
+
+
 def default(supported: Sequence[str]) -> str:
     usual = catalog.defaults().default_python
     return usual if usual in supported else supported[-1]
@@ -128,12 +137,13 @@ def choose(ctx: Context, supported: Sequence[str]) -> Choice:
     return Choice("conda", minor, None)
 
 
-def provide(ctx: Context, choice: Choice) -> Python:
+def provide(ctx: Context, choice: Choice, outside: Path | None = None) -> Python:
+    """`outside` is where conda's goes in place of the cache."""
     if choice.found:
         return choice.found
     if choice.provider == "conda":
         lock = catalog.python_lock(choice.minor, ctx.host.arch)
-        prefix = conda.prefix(ctx, lock, f"Python {choice.minor}")
+        prefix = conda.prefix(ctx, lock, f"Python {choice.minor}", outside=outside)
         python = _probe(prefix / "bin/python", choice.minor)
         advice = f"Delete {prefix} and run again."
     else:

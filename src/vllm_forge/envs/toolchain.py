@@ -49,9 +49,9 @@ def _remove_rpath(prefix: Path) -> None:
         specs.write_text(text, encoding="utf-8")
 
 
-def prepare(ctx: Context, target: Target) -> Toolchain:
+def prepare(ctx: Context, target: Target, outside: Path | None = None) -> Toolchain:
     lock = catalog.conda_lock(target.toolchains[ctx.host.arch])
-    prefix = conda.prefix(ctx, lock, "toolchain", _remove_rpath)
+    prefix = conda.prefix(ctx, lock, "toolchain", _remove_rpath, outside)
     return Toolchain(
         prefix=prefix,
         triplet=target.compiler,

@@ -110,9 +110,9 @@ def _advice(ctx: Context) -> str:
     return "Run `env` with these options while online." if ctx.store.offline else NETWORK_ADVICE
 
 
-def create(ctx: Context, python: Python, root: Path) -> Venv:
+def create(ctx: Context, python: Python, root: Path, *options: str) -> Venv:
     failure = Failure(HostError, f"{python.executable} cannot make a venv.", "Try --env conda.")
-    _uv(ctx, ["venv", "--python", python.executable, root], failure)
+    _uv(ctx, ["venv", "--python", python.executable, *options, root], failure)
     return Venv(root)
 
 

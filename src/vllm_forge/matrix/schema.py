@@ -106,6 +106,7 @@ class AscendTarget(DataFile):
     image_word: str
     npu_names: re.Pattern[str]
     """What `npu-smi info` calls the chip."""
+    dtypes: tuple[str, ...] = ("bfloat16", "float16")
     prebuilt: bool
     """Whether the plugin's published wheels are for this chip."""
     operator: str | None = None

@@ -71,17 +71,21 @@ def check_model(ctx: Context) -> None:
         )
 
 
+def hugging_face_variables(ctx: Context) -> dict[str, str]:
+    env = {"HF_HUB_OFFLINE": "1"} if ctx.store.offline else {}
+    if endpoint := ctx.settings.model_endpoint:
+        env["HF_ENDPOINT"] = endpoint
+        if any(endpoint == preset["model_endpoint"] for preset in mirrors().values()):
+            env["HF_HUB_DISABLE_IMPLICIT_TOKEN"] = "1"  # a stranger's mirror gets no token
+    return env
+
+
 def model_folder(ctx: Context, bench: Bench, model: str) -> Path:
     if (folder := Path(model).expanduser()).is_dir():
         return folder.resolve()
     ctx.reporter.note(f"getting {model}")
     env = process.environment(network=True, prefixes=("HF_", "XDG_CACHE_HOME"))
-    if ctx.store.offline:
-        env["HF_HUB_OFFLINE"] = "1"
-    if endpoint := ctx.settings.model_endpoint:
-        env["HF_ENDPOINT"] = endpoint
-        if any(endpoint == preset["model_endpoint"] for preset in mirrors().values()):
-            env["HF_HUB_DISABLE_IMPLICIT_TOKEN"] = "1"  # a stranger's mirror gets no token
+    env |= hugging_face_variables(ctx)
     with ctx.store.scratch() as scratch:
         python = bench.venv(ctx, scratch).python
         ctx.run(

@@ -1,0 +1,115 @@
+"""`image`: a build context for an image that serves with a result, built if an engine is there."""
+
+from __future__ import annotations
+
+import json
+import re
+import shlex
+import shutil
+from pathlib import Path
+from string import Template
+from typing import Any
+
+from vllm_forge import data, process
+from vllm_forge.bundles import toolkit
+from vllm_forge.commands.subject import Subject, open_result
+from vllm_forge.context import Context, Failure
+from vllm_forge.errors import BuildError, HostError, RequestError
+from vllm_forge.matrix import catalog
+from vllm_forge.matrix.schema import DataFile
+from vllm_forge.settings import FILE_NAME, mirrors
+from vllm_forge.wheels import manifest
+from vllm_forge.wheels.manifest import Manifest
+
+_RECIPE = data.RECIPES / "image"
+_FILE = "Containerfile"
+_PLATFORMS = {"x86_64": "linux/amd64", "aarch64": "linux/arm64"}
+_ENGINE_SETTINGS = (
+    "DOCKER_",
+    "BUILDX_",
+    "BUILDKIT_",
+    "CONTAINER",
+    "REGISTRY_AUTH",
+    "XDG_",
+    "DBUS_",
+)
+
+
+class _Recipe(DataFile):
+    cpu_base: str
+    ascend_base: str
+
+
+def _reference(text: str) -> str:
+    """It goes into the Containerfile as it is, and parts of it come from a manifest."""
+    if not re.fullmatch(r"\w[\w./:@-]*", text, re.ASCII):
+        raise RequestError(f"{text!r} is not the name of an image.", "Check --tag and --base.")
+    return text
+
+
+def _containerfile(ctx: Context, record: Manifest, tag: str, wheel: Path) -> str:
+    recipe, mirror = catalog.read(_RECIPE / "recipe.toml", _Recipe), ctx.settings.mirror
+    base = recipe.ascend_base.format(**record.requires.model_dump()) if record.plugin else None
+    index = ["--index-url", mirrors()[mirror]["index_url"]] if mirror else []
+    # The exec form, which no shell reads.
+    pip = ["/opt/forge/bin/pip", "install", "--no-cache-dir", *index, f"toolkit/{wheel.name}"]
+    install = ["/opt/forge/bin/vllm-forge", "install", "result", "--prefix=/opt/vllm"]
+    install += ["--env=conda", "--other-host", *([f"--mirror={mirror}"] if mirror else [])]
+    return Template((_RECIPE / f"{_FILE}.in").read_text(encoding="utf-8")).substitute(
+        title=json.dumps(f"vLLM {record.version} for {record.target}"),
+        tag=tag,
+        base=_reference(ctx.settings.base or base or recipe.cpu_base),
+        toolkit=json.dumps(pip),
+        install=json.dumps(install),
+    )
+
+
+def _write(ctx: Context, subject: Subject, record: Manifest, tag: str, folder: Path) -> None:
+    if folder.exists() and not any(folder.glob("toolkit/vllm_forge-*.whl")):
+        raise RequestError(f"{folder} exists and is not ours.", "Move it, or choose another --out.")
+    with ctx.store.scratch() as draft:
+        for part in ("result", "toolkit"):
+            (draft / part).mkdir()
+        text = _containerfile(ctx, record, tag, toolkit.wheel(draft / "toolkit"))
+        (draft / _FILE).write_text(text, encoding="utf-8")
+        for name in (manifest.FILE_NAME, record.lock.file, *(w.file for w in record.wheels)):
+            shutil.copyfile(subject.path / name, draft / "result" / name)
+        for part in ("result", "toolkit"):
+            shutil.rmtree(folder / part, ignore_errors=True)
+        shutil.copytree(draft, folder, dirs_exist_ok=True)
+    folder.chmod(0o755)
+
+
+def _engine(ctx: Context, env: dict[str, str]) -> str | None:
+    """Docker's client is often there without its engine."""
+    wanted = ctx.settings.engine
+    for name in ("docker", "podman") if wanted == "auto" else () if wanted == "none" else (wanted,):
+        found = shutil.which(name, path=env["PATH"])
+        if found and process.run([found, "info"], ctx.log, env=env, timeout=60).ok:
+            return name
+    if wanted == "auto":
+        ctx.chose("engine", "none", "neither Docker nor Podman answers")
+    elif wanted != "none":
+        raise HostError(f"`{wanted} info` fails.", f"Start {wanted}, or use --engine none.")
+    return None
+
+
+def image(ctx: Context, path: str) -> dict[str, Any]:
+    subject, record = open_result(path)
+    if record.arch not in _PLATFORMS:
+        raise RequestError(f"This result is for {record.arch}.", "Upgrade vllm-forge.")
+    name = re.sub(r"[^\w.-]", "-", f"{record.target}-{subject.path.resolve().name}", flags=re.ASCII)
+    tag, folder = _reference(ctx.settings.tag or f"vllm:{name}"), ctx.settings.out / "images" / name
+    _write(ctx, subject, record, tag, folder)
+    env = process.environment(network=True, prefixes=_ENGINE_SETTINGS)
+    engine = _engine(ctx, env)
+    argv = [engine or "docker", "build", "--file", str(folder / _FILE), "--tag", tag]
+    argv += ["--platform", _PLATFORMS[record.arch]]
+    argv += ["--secret", f"id=settings,src={FILE_NAME}"] if Path(FILE_NAME).exists() else []
+    argv.append(str(folder))
+    if engine:
+        with ctx.stage("image") as stage:
+            failure = Failure(BuildError, f"{engine} could not build the image.", "See the log.")
+            ctx.run(argv, failure, env=env | {"DOCKER_BUILDKIT": "1"})
+            stage.summary = tag
+    return {"path": str(folder), "tag": tag, "engine": engine, "command": shlex.join(argv)}

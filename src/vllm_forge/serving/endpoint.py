@@ -1,0 +1,135 @@
+"""Reach a server's OpenAI API, and tell apart the ways in which that goes wrong."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import urlsplit
+
+import requests
+
+from vllm_forge.errors import RequestError
+
+_CONNECT_SECONDS = 10
+_GATEWAY = (502, 503, 504)
+_FORWARDING = "Check that the server is up, and that the forward leads to its host and port."
+
+
+class Problem(Exception):
+    def __init__(self, kind: str, message: str, advice: str) -> None:
+        self.kind, self.message, self.advice = kind, message, advice
+
+
+@dataclass
+class Endpoint:
+    base: str
+    """Ends in /v1."""
+    key: str | None
+
+    def request(self, path: str, body: object = None, *, seconds: float = 30) -> requests.Response:
+        """A redirect is not followed: it leads to a login page, or takes the key elsewhere."""
+
+        def sign(request: requests.PreparedRequest) -> requests.PreparedRequest:
+            request.headers["Authorization"] = f"Bearer {self.key}"
+            return request
+
+        with requests.Session() as session:
+            local = re.fullmatch(r"localhost|127\.[\d.]+|::1", urlsplit(self.base).hostname or "")
+            session.trust_env = not local  # a proxy cannot reach our loopback
+            return session.request(
+                "GET" if body is None else "POST",
+                f"{self.base}/{path}",
+                json=body,
+                auth=sign if self.key else None,
+                timeout=(_CONNECT_SECONDS, seconds),
+                allow_redirects=False,
+                stream=True,
+            )
+
+
+def parse(url: str, key: str | None) -> Endpoint:
+    """With or without /v1, or with the whole path of a request."""
+    try:
+        parts = urlsplit(url if "://" in url else f"http://{url}")
+        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        valid = False
+    if not valid or parts.username:
+        raise RequestError(
+            "That is not an http or https address without a password.",
+            "Write it as http://127.0.0.1:8000, and give a key in VLLM_API_KEY.",
+        )
+    path = re.sub(r"/v1(/models|(/chat)?/completions)?$", "", parts.path.rstrip("/"))
+    return Endpoint(f"{parts.scheme}://{parts.netloc}{path}/v1", key)
+
+
+def _names(response: requests.Response) -> list[str]:
+    try:
+        listed: Any = response.json()
+        return [str(model["id"]) for model in listed["data"]] if response.ok else []
+    except (LookupError, TypeError, ValueError):
+        return []
+
+
+def _shorter(endpoint: Endpoint) -> Iterator[Endpoint]:
+    parts = urlsplit(endpoint.base)
+    steps = parts.path.split("/")[:-1]
+    for length in range(len(steps) - 1, 0, -1):
+        yield Endpoint(
+            parts._replace(path="/".join([*steps[:length], "v1"])).geturl(), endpoint.key
+        )
+
+
+def _no_answer(endpoint: Endpoint, error: requests.RequestException) -> Problem:
+    where = urlsplit(endpoint.base).netloc
+    if isinstance(error, requests.exceptions.SSLError):
+        advice = "Use http if it has no TLS, or set VLLM_FORGE_CA_BUNDLE for a private authority."
+        return Problem("tls", f"TLS with {where} failed: {error}", advice)
+    if isinstance(error, requests.ReadTimeout) or "Connection aborted" in str(error):
+        message = f"{where} takes the connection and gives no answer, as a forwarded port does "
+        return Problem("forwarded-port", message + "with no server behind it.", _FORWARDING)
+    return Problem(
+        "unreachable",
+        f"Nothing answers at {where}.",
+        "Check the host and port, and that the server has started. "
+        "One that listens on 127.0.0.1 can be reached from its own host or container alone.",
+    )
+
+
+def _models(endpoint: Endpoint) -> list[str]:
+    response = endpoint.request("models")
+    status = response.status_code
+    if names := _names(response):
+        return names
+    if status in (401, 403):
+        kind, what = ("wrong-key", "refuses this") if endpoint.key else ("missing-key", "needs an")
+        advice = "Set VLLM_API_KEY to the key that the server was started with."
+        raise Problem(kind, f"The server {what} API key ({status}).", advice)
+    if status in _GATEWAY:
+        message = f"A proxy or a forwarded port answers {status}: it reaches no server."
+        raise Problem("forwarded-port", message, _FORWARDING)
+    for other in _shorter(endpoint):
+        answer = other.request("models")
+        if _names(answer) or answer.status_code == requests.codes.unauthorized:
+            raise Problem(
+                "wrong-path", f"There is no API at {endpoint.base}.", f"Use {other.base}."
+            )
+    what = "a redirect" if response.is_redirect else response.headers.get("Content-Type", "nothing")
+    raise Problem(
+        "not-the-server",
+        f"{endpoint.base}/models answers {status} with {what}, and no list of models.",
+        "Another program has this port, or a proxy wants a login or a longer path.",
+    )
+
+
+def choose_model(endpoint: Endpoint, wanted: str | None) -> str:
+    try:
+        names = _models(endpoint)
+    except requests.RequestException as error:
+        raise _no_answer(endpoint, error) from error
+    if wanted and wanted not in names:
+        served = ", ".join(map(repr, names))
+        raise Problem("wrong-model", f"The server has no model {wanted}.", f"It has: {served}.")
+    return wanted or names[0]

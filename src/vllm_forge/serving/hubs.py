@@ -1,0 +1,102 @@
+"""Where a model is: in a folder, on Hugging Face or on ModelScope. Their clients keep the files."""
+
+from __future__ import annotations
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from vllm_forge.context import Context
+from vllm_forge.errors import DownloadError, RequestError
+from vllm_forge.process import redact
+from vllm_forge.smoke.bench import hugging_face_variables
+from vllm_forge.store.download import NETWORK_ADVICE
+
+CONFIG = "config.json"
+_OTHER_FORMATS = ["*.gguf", "*.onnx", "*.onnx_data", "*.h5", "*.msgpack", "original/*"]
+
+
+def _from_hugging_face(ctx: Context, name: str, revision: str | None) -> Path:
+    from huggingface_hub import errors, hf_hub_download
+
+    env = hugging_face_variables(ctx)
+    try:
+        return Path(
+            hf_hub_download(
+                name,
+                CONFIG,
+                revision=revision,
+                endpoint=env.get("HF_ENDPOINT"),
+                token=False if "HF_HUB_DISABLE_IMPLICIT_TOKEN" in env else None,
+                local_files_only=ctx.store.offline,
+            )
+        )
+    except errors.GatedRepoError as error:
+        advice = "Accept its terms on its page, and set HF_TOKEN."
+        raise DownloadError(f"{name} is a gated model.", advice) from error
+    except (errors.RepositoryNotFoundError, errors.RemoteEntryNotFoundError) as error:
+        raise DownloadError(
+            f"Hugging Face has no model {name} with a {CONFIG}.",
+            "Check the name, and HF_TOKEN if it is private. For ModelScope, add --hub modelscope.",
+        ) from error
+    except (OSError, ValueError, errors.HfHubHTTPError) as error:
+        ctx.store.need_network(name)
+        raise DownloadError(redact(f"Could not get {name}: {error}"), NETWORK_ADVICE) from error
+
+
+def _from_modelscope(ctx: Context, name: str, revision: str | None, only: str | None) -> Path:
+    from modelscope_hub import HubApi, errors
+
+    try:
+        return HubApi().download_repo(
+            name,
+            "model",
+            revision=revision,
+            allow_patterns=[only] if only else None,
+            ignore_patterns=_OTHER_FORMATS,
+            local_files_only=ctx.store.offline,
+        )
+    except errors.NotExistError as error:
+        raise DownloadError(
+            f"ModelScope has no model {name}.",
+            "Its owners' names often differ from Hugging Face's; look the model up there.",
+        ) from error
+    except (errors.HubError, ValueError) as error:
+        ctx.store.need_network(name)
+        raise DownloadError(redact(f"Could not get {name}: {error}"), NETWORK_ADVICE) from error
+
+
+@dataclass(frozen=True)
+class Place:
+    name: str
+    hub: Literal["folder", "huggingface", "modelscope"]
+    config: Path
+    revision: str | None
+
+    def for_vllm(self, ctx: Context) -> str:
+        """vLLM downloads from Hugging Face itself, but its lock has no client for ModelScope."""
+        if self.hub == "modelscope":
+            ctx.reporter.note(f"getting {self.name}")
+            return str(_from_modelscope(ctx, self.name, self.revision, None))
+        return str(self.config.parent) if self.hub == "folder" else self.name
+
+
+def locate(ctx: Context, name: str, revision: str | None = None) -> Place:
+    """Of a model on a hub, only the config is downloaded."""
+    path = Path(os.path.expanduser(name)).absolute()  # noqa: PTH111
+    if (config := path if path.name == CONFIG else path / CONFIG).is_file():
+        return Place(name, "folder", config, None)
+    if path.exists() or not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name, re.ASCII):
+        raise RequestError(
+            f"{name} is not a model folder: it has no {CONFIG}.",
+            "Name such a folder, or a model on a hub, such as owner/model.",
+        )
+    vllms_own = os.environ.get("VLLM_USE_MODELSCOPE", "").lower() in ("1", "true")
+    if (ctx.settings.hub or ("modelscope" if vllms_own else "")) != "modelscope":
+        return Place(name, "huggingface", _from_hugging_face(ctx, name, revision), revision)
+    config = _from_modelscope(ctx, name, revision, CONFIG) / CONFIG
+    if not config.is_file():
+        raise DownloadError(f"{name} on ModelScope has no {CONFIG}.", "Check the name.")
+    return Place(name, "modelscope", config, revision)

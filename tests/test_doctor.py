@@ -1,0 +1,76 @@
+import dataclasses
+import json
+import os
+from pathlib import Path
+
+import pytest
+from support import cann as stand_in
+
+from vllm_forge.commands import doctor
+from vllm_forge.errors import HostError
+from vllm_forge.host import resources
+
+
+def notes(report):
+    return {note["name"]: note for note in report["host"]}
+
+
+def test_the_advice_is_a_build_that_plans(either, server, monkeypatch):
+    for name in ("simple/vllm/index.html", "conda/noarch/repodata.json"):
+        stand_in.write(server.root / name, "{}")
+    monkeypatch.setenv("VLLM_FORGE_INDEX_URL", server.protect("me", "s3cret") + "/simple")
+    monkeypatch.setenv("VLLM_FORGE_CONDA_CHANNEL", server.protect("me", "s3cret") + "/conda")
+    done = either("doctor", "--json")
+    report = json.loads(done.stdout)
+    assert (done.returncode, "s3cret" in done.stdout) == (0, False)
+    plan = json.loads(either("plan", *report["command"].split()[2:], "--json").stdout)
+    native = json.loads(
+        either("plan", "--target", report["target"], "--isa=native", "--json").stdout
+    )
+    assert plan["variants"] == native["variants"] == [report["isa"]]
+
+    monkeypatch.setenv("VLLM_FORGE_CONDA_CHANNEL", f"{server.url}/conda")
+    done = either("doctor")
+    assert (done.returncode, "answers 401" in done.stderr, ".netrc" in done.stderr) == (
+        3,
+        True,
+        True,
+    )
+
+
+def test_each_shortage_has_a_fix(context, monkeypatch):
+    ctx = context(offline=True)
+    ctx.host = dataclasses.replace(ctx.host, flags=frozenset(), glibc="2.17")
+    for probe in ("free_memory", "free_shared_memory", "free_disk"):
+        monkeypatch.setattr(resources, probe, lambda *_: 64 << 20)
+    with pytest.raises(HostError, match="memory, glibc") as raised:
+        doctor.doctor(ctx)
+    assert {name for name, note in notes(raised.value.report).items() if note["fix"]} == {
+        "cpu",
+        "memory",
+        "shm",
+        "disk",
+        "glibc",
+    }
+    assert raised.value.report["command"] is None
+
+
+@pytest.mark.parametrize(
+    ("chip", "cann", "code", "advice"),
+    [
+        ("310P3", {"version": "8.5.1"}, 0, "--target ascend-310p --vllm 0.18.0"),
+        ("910B4", {"nnal": False}, 3, "--target ascend-910b --vllm 0.23.0"),
+        ("910B4", {"version": "7.0.0"}, 3, "--target ascend-910b"),
+    ],
+)
+def test_an_npu_and_its_cann_choose_the_stack(
+    forge, monkeypatch, tmp_path, chip, cann, code, advice
+):
+    monkeypatch.setenv("PATH", f"{stand_in.npu_smi(tmp_path / 'bin', chip)}:{os.environ['PATH']}")
+    done = forge(
+        "doctor", "--offline", "--json", "--cann", stand_in.install(Path("A").absolute(), **cann)
+    )
+    assert (done.returncode, json.loads(done.stdout)["command"]) == (
+        code,
+        f"vllm-forge build {advice}",
+    )
