@@ -1,4 +1,4 @@
-"""Compare `serve` with a plain `vllm serve` of the same environment, and `fit` with what happens."""
+"""Compare `serve` with a plain `vllm serve` of its environment, and `fit` with what happens."""
 
 from __future__ import annotations
 

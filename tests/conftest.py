@@ -36,7 +36,7 @@ hypothesis_settings.load_profile("seeded")
 def isolated(tmp_path, monkeypatch):
     """An empty working folder and cache, and no reaching for PyTorch's index."""
     for name in list(os.environ):
-        if name.startswith(settings.PREFIX) and name not in MIRRORS:
+        if name.startswith((settings.PREFIX, "GITHUB_")) and name not in MIRRORS:
             monkeypatch.delenv(name)
     monkeypatch.setenv("VLLM_FORGE_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("VLLM_FORGE_TORCH_INDEX", "none")

@@ -20,8 +20,8 @@ HEALTHY = """\
 -- Performing Test HAVE_ERROR_H - Failed
 CMake Warning at TorchConfig.cmake:22 (message): static library kineto_LIBRARY-NOTFOUND not found.
 a.cpp:3:9: warning: unused variable 'error'
-INFO [importing.py:68] Triton not installed or not compatible; certain functions will not be available.
-WARNING [cpu_worker.py:9] libiomp is not found in LD_PRELOAD. For best performance, follow the guide.
+INFO [importing.py:68] Triton not installed or not compatible.
+WARNING [cpu_worker.py:9] libiomp is not found in LD_PRELOAD. For best performance, ...
 WARNING [x.py:1] ImportError: optional part
 [W utils.cpp:66] Warning: numa_migrate_pages failed. errno: 1 (function init_cpu_threads_env)
 INFO OMP threads binding of Process 7:
@@ -74,7 +74,7 @@ def test_a_match_is_found_wherever_the_blocks_end(block, before, filler):
 
 @pytest.mark.parametrize("saved", ["plain", "windows", "rotated", "latin-1"])
 def test_a_log_as_people_save_it(either, saved):
-    text = "é\nget http://me:s3cret@host/: certificate verify failed [SSL: CERTIFICATE_VERIFY_FAILED]\n"
+    text = "é\nget http://me:s3cret@host/ [SSL: CERTIFICATE_VERIFY_FAILED]\n"
     Path("日志").write_bytes(
         {
             "plain": text.encode(),

@@ -9,6 +9,8 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
+from cyclonedx.schema import SchemaVersion
+from cyclonedx.validation.json import JsonStrictValidator
 from support.runs import KERNEL, Project
 from support.wheels import library
 
@@ -41,6 +43,7 @@ def test_a_result_is_whole(build, forge):
         "manifest.json",
         "requirements.lock",
         "junit.xml",
+        "SHA256SUMS",
     }
     assert manifest.read(folder) == record
     assert (record.torch.version, record.torch.flavour) == ("2.14.0+cpu", "cpu")
@@ -59,6 +62,19 @@ def test_a_result_is_whole(build, forge):
     with zipfile.ZipFile(wheel.path) as archive:
         assert b"_cpu_variant.FEATURES" in archive.read("vllm/probing.py")
         assert b"vllm = vllm:main" in archive.read("vllm-0.35.0+cpu.dist-info/entry_points.txt")
+
+    info = "vllm-0.35.0+cpu.dist-info"
+    bill = wheel.text(f"{info}/sboms/vllm-forge.cdx.json")
+    validator = JsonStrictValidator(SchemaVersion.V1_6)
+    assert validator.validate_str(bill) is None
+    assert validator.validate_str(bill.replace('"library"', '"nonsense"')) is not None
+    assert {part["name"] for part in json.loads(bill)["components"]} == {"gperftools", "libnuma"}
+    assert "LESSER" in wheel.text(f"{info}/licenses/bundled/libnuma/LICENSE.LGPL2.1")
+    assert "Google" in wheel.text(f"{info}/licenses/bundled/gperftools/COPYING")
+    assert wheel.metadata["License-Expression"] == "MIT AND BSD-3-Clause AND LGPL-2.1-only"
+    assert all(
+        f"{info}/licenses/{n}" in wheel.files for n in wheel.metadata.get_all("License-File")
+    )
 
     lock = (folder / "requirements.lock").read_text()
     assert lock.startswith("torch==2.14.0+cpu \\\n    --hash=sha256:")

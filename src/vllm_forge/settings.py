@@ -191,9 +191,13 @@ class Settings(BaseModel):
     )
     tag: str | None = Field(None, description="The image's name. Default: after the result.")
     base: str | None = Field(None, description="The image to start from. It needs apt.")
-    engine: Literal["auto", "docker", "podman", "none"] = Field(
-        "auto", description="What builds the image: auto, docker, podman or none."
+    engine: Literal["auto", "docker", "podman", "none"] | None = Field(
+        None, description="What builds the context: auto, docker, podman or none."
     )
+    release: str | None = Field(
+        None, description="A release's git tag, such as vllm-0.35.0, or vllm-0.35.0-2 for build 2."
+    )
+    base_url: Url | None = Field(None, description="The index's address, for its page's commands.")
     older_than: Annotated[int | None, _amount(_SECONDS, "12h, 30d or 2w")] = Field(
         None, description="Remove what has gone unused for this long, such as 12h, 30d or 2w."
     )

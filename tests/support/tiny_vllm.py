@@ -56,6 +56,7 @@ assert torch.version.cuda is None
 setup(
     name="vllm",
     version=get_version() + "+cpu",
+    license_expression="MIT",
     packages=["vllm"],
     package_data={"vllm": ["*.json"]},
     install_requires=["torch==2.14.0+cpu", "triton @ https://example.invalid/triton.whl"],

@@ -14,7 +14,7 @@ from contextlib import suppress
 from typing import Any, NoReturn
 
 from vllm_forge import diagnose, network, settings
-from vllm_forge.cli import render, terminal
+from vllm_forge.cli import github, render, terminal
 from vllm_forge.context import Context
 from vllm_forge.diagnose import rules
 from vllm_forge.errors import ForgeError, HostError, Interrupted
@@ -46,6 +46,7 @@ def fail(error: ForgeError, as_json: bool) -> NoReturn:
     if error.log:
         lines.append(f"Full log: {error.log}")
     print("\n".join(lines), file=sys.stderr)
+    github.summarise(error.report, error.message)
     if as_json:
         described = {
             "kind": error.kind,
@@ -94,7 +95,8 @@ def perform(command: str, as_text: Render, options: dict[str, Any], *operands: o
     try:
         chosen = settings.load(flags)
         module, function = command.split(".")
-        with network.configured(chosen), terminal.reporter() as reporter:
+        plain = github.Folding if github.is_active() else terminal.Plain
+        with network.configured(chosen), terminal.reporter(plain) as reporter:
             ctx = Context(chosen, reporter)
             job = getattr(importlib.import_module(f"vllm_forge.commands.{module}"), function)
             result = job(ctx, *operands)
@@ -113,4 +115,5 @@ def perform(command: str, as_text: Render, options: dict[str, Any], *operands: o
                 error.report.setdefault("findings", _findings(ctx.log))
         fail(error, as_json)
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # `| head` is no error
+    github.summarise(result)
     show(result)

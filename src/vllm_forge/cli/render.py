@@ -104,7 +104,7 @@ def lock(result: Result) -> Iterator[str]:
 def containerfile(result: Result) -> Iterator[str]:
     yield _row("context", _near(result["path"]))
     yield _row("image", result["image"])
-    yield result["command"]
+    yield _row("built with", result["engine"]) if result["engine"] else result["command"]
 
 
 def checks(result: Result) -> Iterator[str]:
@@ -198,3 +198,19 @@ def explain(result: Result) -> Iterator[str]:
         yield from (_row(f"  {part}", finding[part].strip()) for part in ("line", "cause", "fix"))
     if not result["findings"]:
         yield "No error found."
+
+
+def matrix(result: Result) -> Iterator[str]:
+    for job in result["include"]:
+        yield f"{job['name']:<29} vLLM {job['vllm']} on {job['runner']}"
+
+
+def newer(result: Result) -> Iterator[str]:
+    found = result["vllm"]
+    yield f"vLLM {found} is out." if found else f"Nothing is newer than {result['listed']}."
+
+
+def index(result: Result) -> Iterator[str]:
+    yield from (_row("added", name) for name in result["added"])
+    yield from (_row("index", name) for name in result["indexes"])
+    yield _near(f"{result['path']}/index.html")

@@ -172,6 +172,8 @@ def containerfile(
     patch: list[str] | None = None,
     local_version: str | None = None,
     build_number: str | None = None,
+    require_smoke: bool = False,
+    engine: str | None = None,
     mirror: str | None = None,
     out: str | None = None,
     json: bool = False,
@@ -330,3 +332,43 @@ def explain(
 ) -> None:
     """Name the root cause and its fix in a build, install or server log."""
     perform("explain.explain", render.explain, locals(), file)
+
+
+@task(auto_shortflags=False)
+def matrix(
+    c: Context,
+    release: str | None = None,
+    vllm: str | None = None,
+    build_number: str | None = None,
+    target: str | None = None,
+    arch: str | None = None,
+    isa: str | None = None,
+    json: bool = False,
+    debug: bool = False,
+) -> None:
+    """List a release's CI jobs, as GitHub Actions takes them. The filters take * and ?."""
+    perform("matrix.matrix", render.matrix, locals())
+
+
+@task(auto_shortflags=False)
+def newer(
+    c: Context,
+    mirror: str | None = None,
+    json: bool = False,
+    debug: bool = False,
+) -> None:
+    """Name the newest vLLM release, if it is not listed yet."""
+    perform("matrix.newer", render.newer, locals())
+
+
+@task(auto_shortflags=False)
+def index(
+    c: Context,
+    path: str,
+    out: str | None = None,
+    base_url: str | None = None,
+    json: bool = False,
+    debug: bool = False,
+) -> None:
+    """Add every result under a folder to a static package index."""
+    perform("index.index", render.index, locals(), path)

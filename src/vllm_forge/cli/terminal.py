@@ -103,8 +103,8 @@ class Live(Plain):
 
 
 @contextmanager
-def reporter() -> Iterator[Reporter]:
-    chosen = Live() if sys.stderr.isatty() else Plain()
+def reporter(plain: type[Plain]) -> Iterator[Reporter]:
+    chosen = Live() if sys.stderr.isatty() else plain()
     try:
         yield chosen
     finally:

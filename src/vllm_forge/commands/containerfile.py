@@ -11,6 +11,7 @@ from typing import Any
 from vllm_forge.backends.ascend import plugin, recipe, work
 from vllm_forge.bundles import toolkit
 from vllm_forge.bundles.inputs import Inputs
+from vllm_forge.commands import engine
 from vllm_forge.context import Context
 from vllm_forge.envs import python
 from vllm_forge.errors import RequestError, invalid_choice
@@ -54,6 +55,7 @@ def containerfile(ctx: Context) -> dict[str, Any]:
         plain |= {"vllm": chosen.stack.vllm, "python": minor, "kernels": "source"}
         given = {name: [value] for name, value in plain.items()} | inputs.options
         words = [f"{flag(name)}={value}" for name, values in given.items() for value in values]
+        words += ["--require-smoke"] if settings.require_smoke else []
         wheel = toolkit.wheel(draft / "toolkit").relative_to(draft)
         index = ["--index-url", mirrors()[settings.mirror]["index_url"]] if settings.mirror else []
         text = Template((recipe.FOLDER / f"{_FILE}.in").read_text(encoding="utf-8")).substitute(
@@ -68,5 +70,9 @@ def containerfile(ctx: Context) -> dict[str, Any]:
             shutil.rmtree(folder / part, ignore_errors=True)
         shutil.copytree(draft, folder, dirs_exist_ok=True)
     folder.chmod(0o755)
-    command = ["docker", "build", "--file", folder / _FILE, "--output", settings.out, folder]
-    return {"path": str(folder), "image": image, "command": shlex.join(map(str, command))}
+    found = engine.find(ctx, settings.engine or "none")
+    command = [found or "docker", "build", "--file", str(folder / _FILE)]
+    command += ["--output", str(settings.out), str(folder)]
+    if found:
+        engine.build(ctx, command)
+    return {"path": str(folder), "image": image, "engine": found, "command": shlex.join(command)}

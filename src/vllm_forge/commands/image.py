@@ -10,29 +10,21 @@ from pathlib import Path
 from string import Template
 from typing import Any
 
-from vllm_forge import data, process
+from vllm_forge import data
 from vllm_forge.bundles import toolkit
+from vllm_forge.commands import engine
 from vllm_forge.commands.subject import Subject, open_result
-from vllm_forge.context import Context, Failure
-from vllm_forge.errors import BuildError, HostError, RequestError
+from vllm_forge.context import Context
+from vllm_forge.errors import RequestError
 from vllm_forge.matrix import catalog
 from vllm_forge.matrix.schema import DataFile
-from vllm_forge.settings import FILE_NAME, mirrors
+from vllm_forge.settings import mirrors
 from vllm_forge.wheels import manifest
 from vllm_forge.wheels.manifest import Manifest
 
 _RECIPE = data.RECIPES / "image"
 _FILE = "Containerfile"
 _PLATFORMS = {"x86_64": "linux/amd64", "aarch64": "linux/arm64"}
-_ENGINE_SETTINGS = (
-    "DOCKER_",
-    "BUILDX_",
-    "BUILDKIT_",
-    "CONTAINER",
-    "REGISTRY_AUTH",
-    "XDG_",
-    "DBUS_",
-)
 
 
 class _Recipe(DataFile):
@@ -80,20 +72,6 @@ def _write(ctx: Context, subject: Subject, record: Manifest, tag: str, folder: P
     folder.chmod(0o755)
 
 
-def _engine(ctx: Context, env: dict[str, str]) -> str | None:
-    """Docker's client is often there without its engine."""
-    wanted = ctx.settings.engine
-    for name in ("docker", "podman") if wanted == "auto" else () if wanted == "none" else (wanted,):
-        found = shutil.which(name, path=env["PATH"])
-        if found and process.run([found, "info"], ctx.log, env=env, timeout=60).ok:
-            return name
-    if wanted == "auto":
-        ctx.chose("engine", "none", "neither Docker nor Podman answers")
-    elif wanted != "none":
-        raise HostError(f"`{wanted} info` fails.", f"Start {wanted}, or use --engine none.")
-    return None
-
-
 def image(ctx: Context, path: str) -> dict[str, Any]:
     subject, record = open_result(path)
     if record.arch not in _PLATFORMS:
@@ -101,15 +79,9 @@ def image(ctx: Context, path: str) -> dict[str, Any]:
     name = re.sub(r"[^\w.-]", "-", f"{record.target}-{subject.path.resolve().name}", flags=re.ASCII)
     tag, folder = _reference(ctx.settings.tag or f"vllm:{name}"), ctx.settings.out / "images" / name
     _write(ctx, subject, record, tag, folder)
-    env = process.environment(network=True, prefixes=_ENGINE_SETTINGS)
-    engine = _engine(ctx, env)
-    argv = [engine or "docker", "build", "--file", str(folder / _FILE), "--tag", tag]
-    argv += ["--platform", _PLATFORMS[record.arch]]
-    argv += ["--secret", f"id=settings,src={FILE_NAME}"] if Path(FILE_NAME).exists() else []
-    argv.append(str(folder))
-    if engine:
-        with ctx.stage("image") as stage:
-            failure = Failure(BuildError, f"{engine} could not build the image.", "See the log.")
-            ctx.run(argv, failure, env=env | {"DOCKER_BUILDKIT": "1"})
-            stage.summary = tag
-    return {"path": str(folder), "tag": tag, "engine": engine, "command": shlex.join(argv)}
+    found = engine.find(ctx, ctx.settings.engine or "auto")
+    argv = [found or "docker", "build", "--file", str(folder / _FILE), "--tag", tag]
+    argv += ["--platform", _PLATFORMS[record.arch], str(folder)]
+    if found:
+        engine.build(ctx, argv)
+    return {"path": str(folder), "tag": tag, "engine": found, "command": shlex.join(argv)}

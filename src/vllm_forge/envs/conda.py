@@ -79,6 +79,13 @@ def prefix(
     return ctx.store.entry("conda", inputs, make, environment=True)
 
 
+def extract(ctx: Context, lock: CondaLock, package: CondaPackage, folder: Path) -> None:
+    """With its `info` folder, which an environment leaves out."""
+    (archive,) = download_all(ctx, lock.model_copy(update={"packages": (package,)}), package.name)
+    failure = Failure(HostError, f"Could not unpack {package.file}.", "Check the cache's disk.")
+    ctx.run([*_CHILD, "extract", archive, folder], failure, env=process.toolkit_environment())
+
+
 def solve(ctx: Context, lock: CondaLock) -> CondaLock:
     """`lock` with its packages chosen anew from its specs."""
     with ctx.store.scratch() as scratch:

@@ -1,6 +1,7 @@
 """py-rattler's part of the work. It can crash while Python exits, so it gets a process of its own.
 
 install PREFIX CACHE ARCHIVE...
+extract ARCHIVE FOLDER
 solve OUT SUBDIR GLIBC SPEC...        the channel's address is in the variable CHANNEL
 """
 
@@ -11,6 +12,7 @@ import sys
 from pathlib import Path
 
 import rattler
+from rattler import package_streaming
 
 
 async def _install(prefix: str, cache: str, *archives: str) -> None:
@@ -50,5 +52,8 @@ async def _solve(out: str, subdir: str, glibc: str, *specs: str) -> None:
 
 
 if __name__ == "__main__":
-    asyncio.run((_install if sys.argv[1] == "install" else _solve)(*sys.argv[2:]))
+    if sys.argv[1] == "extract":
+        package_streaming.extract(Path(sys.argv[2]), Path(sys.argv[3]))
+    else:
+        asyncio.run((_install if sys.argv[1] == "install" else _solve)(*sys.argv[2:]))
     os._exit(0)

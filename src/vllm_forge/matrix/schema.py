@@ -32,6 +32,7 @@ class Defaults(DataFile):
     oldest_plugin: str
     why_not_older_plugin: str
     losses: dict[str, str]
+    licences: dict[str, str]
 
 
 class RequirementRules(Data):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from packaging.utils import canonicalize_name, parse_sdist_filename, parse_wheel_filename
@@ -27,6 +27,7 @@ class Listed:
     url: str
     sha256: str | None
     size: int
+    yanked: bool = False
 
 
 def _of(project: str, rows: Iterable[tuple[str, str, str | None, int]]) -> Iterator[Listed]:
@@ -64,7 +65,8 @@ def _read(index: str, project: str) -> list[Listed]:
         message = redact(f"Could not read the package index at {index}: {error}")
         raise DownloadError(message, download.NETWORK_ADVICE) from error
     rows = ((p.filename, p.url, p.digests.get("sha256"), p.size or 0) for p in page.packages)
-    return list(_of(project, rows))
+    yanked = {package.filename for package in page.packages if package.is_yanked}
+    return [replace(each, yanked=each.name in yanked) for each in _of(project, rows)]
 
 
 def files(ctx: Context, index: str, project: str) -> list[Listed]:

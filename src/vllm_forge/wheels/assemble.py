@@ -34,9 +34,15 @@ class _Reproducible(WheelFile):
         super().writestr(_member(member, 0) if isinstance(member, str) else member, data)
 
 
-def assemble(compiled: Path, package: Path, added: Mapping[str, str], out: Path) -> None:
-    """`added` holds the text of further files, by their names in the wheel."""
-    files = {f"{package.name}/{name}": package / name for name in tree_files(package)}
+def assemble(
+    compiled: Path, package: Path | None, added: Mapping[str, str | bytes], out: Path
+) -> None:
+    """`added` holds further files by their names in the wheel, and wins over the others."""
+    files = (
+        {f"{package.name}/{name}": package / name for name in tree_files(package)}
+        if package
+        else {}
+    )
     with zipfile.ZipFile(compiled) as parts, _Reproducible(out / compiled.name, "w") as wheel:
         made = {item.filename: item for item in parts.infolist() if not item.is_dir()}
         names = {*files, *made, *added} - {wheel.record_path}

@@ -1,4 +1,4 @@
-"""The result folder: wheels, manifest, lock and JUnit report."""
+"""The result folder: wheels, manifest, lock, JUnit report and checksums."""
 
 from __future__ import annotations
 
@@ -21,6 +21,7 @@ from vllm_forge.wheels.manifest import Manifest
 
 LOCK_NAME = "requirements.lock"
 JUNIT_NAME = "junit.xml"
+SUMS_NAME = "SHA256SUMS"
 _NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 
 
@@ -50,10 +51,14 @@ def junit(name: str, results: Sequence[Check]) -> str:
 
 
 def _write_reports(folder: Path, record: Manifest) -> None:
-    for name, text in (
-        (JUNIT_NAME, junit(f"{record.target} {record.version}", record.checks)),
-        (manifest.FILE_NAME, record.model_dump_json(indent=2) + "\n"),
-    ):
+    reports = {
+        JUNIT_NAME: junit(f"{record.target} {record.version}", record.checks),
+        manifest.FILE_NAME: record.model_dump_json(indent=2) + "\n",
+    }
+    sums = {file.file: file.sha256 for file in (*record.wheels, record.lock)}
+    sums |= {name: hashlib.sha256(text.encode()).hexdigest() for name, text in reports.items()}
+    reports[SUMS_NAME] = "".join(f"{sha256}  {name}\n" for name, sha256 in sorted(sums.items()))
+    for name, text in reports.items():
         draft = folder / f".{name}.draft"
         draft.write_text(text, encoding="utf-8")
         draft.replace(folder / name)

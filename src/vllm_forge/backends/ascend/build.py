@@ -9,7 +9,7 @@ from typing import Any
 
 from packaging.version import Version
 
-from vllm_forge.backends import common, upstream
+from vllm_forge.backends import common, provenance, upstream
 from vllm_forge.backends.ascend import audit, empty, kernels, lock, plugin, recipe, trial
 from vllm_forge.backends.ascend.work import Work
 from vllm_forge.backends.protocol import Build, Sources
@@ -97,9 +97,14 @@ class AscendBuild(Build):
         return [vllm, kernels.wheel(ctx, work, sources, work.kernels, self._venv, is_cuda)]
 
     def package(self, compiled: Sequence[Path]) -> list[Path]:
-        vllm, built = compiled
-        if isinstance(self._work.kernels, Cann):
-            built = repair.repair(self._ctx, built, "auto", None, recipe.load().provided)
+        ctx, work, (vllm, built) = self._ctx, self._work, compiled
+        vllm = provenance.finish(ctx, vllm, provenance.made_from(work.vllm, work.patches))
+        if isinstance(work.kernels, Cann):
+            built = repair.repair(ctx, built, "auto", None, recipe.load().provided)
+            facts = provenance.made_from(work.plugin.origin, work.plugin.patches)
+            facts.append(("compiler", f"CANN {work.kernels.version}"))
+            parts = [provenance.from_source(dep, self._sources[dep.name]) for dep in work.deps]
+            built = provenance.finish(ctx, built, facts, lambda _: parts)
         return [vllm, built]
 
     def audit(self, wheels: Sequence[Wheel]) -> list[Check]:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from vllm_forge import data, process
-from vllm_forge.backends import common
+from vllm_forge.backends import common, provenance
 from vllm_forge.backends.cpu import (
     additions,
     compile,
@@ -26,8 +26,8 @@ from vllm_forge.context import Context
 from vllm_forge.envs import ccache, python, runtime, toolchain
 from vllm_forge.matrix import catalog
 from vllm_forge.smoke import bench, verdicts
-from vllm_forge.store.digest import file_sha256, tree_sha256
-from vllm_forge.wheels import assemble, repair, result
+from vllm_forge.store.digest import tree_sha256
+from vllm_forge.wheels import repair, result, sbom
 from vllm_forge.wheels.checks import Check
 from vllm_forge.wheels.manifest import (
     File,
@@ -105,11 +105,14 @@ class CpuBuild(Build):
             self._ctx, compiled[0], plan.target.platform_tag, bundled, compress=False
         )
         added = {VARIANTS_FILE: additions.variants_json(plan.target, plan.variants)}
-        inputs = [parts, package, added, file_sha256(Path(assemble.__file__))]
-        folder = self._ctx.store.entry(
-            "wheels", inputs, partial(assemble.assemble, parts, package, added)
-        )
-        return [folder / parts.name]
+        facts = provenance.made_from(self._work.origin, self._work.patches)
+        facts.append(("compiler", f"GCC {self._toolchain.gcc}"))
+        return [provenance.finish(self._ctx, parts, facts, self._bundled, package, added)]
+
+    def _bundled(self, wheel: Wheel) -> list[sbom.Part]:
+        lock = catalog.conda_lock(self._work.plan.target.toolchains[self._ctx.host.arch])
+        linked = (provenance.from_source(dep, self._sources[dep.name]) for dep in self._work.deps)
+        return [*libraries.described(self._ctx, lock, wheel), *linked]
 
     def audit(self, wheels: Sequence[Wheel]) -> list[Check]:
         plan = self._work.plan
@@ -119,7 +122,7 @@ class CpuBuild(Build):
                 for module in project.modules(plan, self._sources["vllm"].path)
             ),
             [] if "tcmalloc" in plan.target.lacks else [_TCMALLOC],
-            [VARIANTS_FILE],
+            [VARIANTS_FILE, f"vllm-{plan.version}.dist-info/{sbom.FILE}"],
         )
         return verdicts.audit_once(self._ctx, plan.target, wheels[0], expected)
 

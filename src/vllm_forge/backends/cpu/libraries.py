@@ -2,25 +2,30 @@
 
 from __future__ import annotations
 
+import fnmatch
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 
-from vllm_forge import process
+from vllm_forge import indexes, process
 from vllm_forge.backends.cpu import recipe
 from vllm_forge.context import Context, Failure
+from vllm_forge.envs import conda
 from vllm_forge.envs.toolchain import Toolchain
 from vllm_forge.errors import BuildError
+from vllm_forge.matrix.schema import CondaLock
 from vllm_forge.store.digest import file_sha256
-from vllm_forge.wheels import elf
+from vllm_forge.wheels import elf, sbom
 from vllm_forge.wheels.repair import patchelf
+from vllm_forge.wheels.wheel import Wheel
 
 _COMPAT = "libforge_compat.so"
+_SOURCE = recipe.FOLDER / "src/cxx_compat.cpp"
 _BUNDLED = ("libdnnl.so.?", "libnuma.so.?")
 
 
 def portable(ctx: Context, toolchain: Toolchain) -> Path:
     """A folder of copies, in which oneDNN takes its newest C++ symbols from cxx_compat.cpp."""
-    source = recipe.FOLDER / "src/cxx_compat.cpp"
 
     def run(*argv: str | Path) -> None:
         failure = Failure(BuildError, "Could not prepare the bundled libraries.", "See the log.")
@@ -28,7 +33,7 @@ def portable(ctx: Context, toolchain: Toolchain) -> Path:
 
     def make(folder: Path) -> None:
         options = ("-O2", "-shared", "-fPIC", "-s", f"-Wl,-soname,{_COMPAT}")
-        run(toolchain.tool("g++"), *options, source, "-o", folder / _COMPAT)
+        run(toolchain.tool("g++"), *options, _SOURCE, "-o", folder / _COMPAT)
         supplied = elf.exports(folder / _COMPAT)
         for pattern in _BUNDLED:
             for original in (toolchain.libraries / "lib").glob(pattern):
@@ -42,5 +47,22 @@ def portable(ctx: Context, toolchain: Toolchain) -> Path:
         for library in folder.iterdir():
             library.chmod(0o755)  # the wheel keeps the mode, which must not be the user's umask
 
-    inputs = [toolchain.prefix, _BUNDLED, *map(file_sha256, (source, Path(__file__)))]
+    inputs = [toolchain.prefix, _BUNDLED, *map(file_sha256, (_SOURCE, Path(__file__)))]
     return ctx.store.entry("libraries", inputs, make)
+
+
+def described(ctx: Context, lock: CondaLock, wheel: Wheel) -> Iterator[sbom.Part]:
+    """Those that `wheel` holds. auditwheel lists only what a system's own packages supplied."""
+    for package in lock.packages:
+        bundled = recipe.load().bundled.get(package.name)
+        if bundled and fnmatch.filter(wheel.files, bundled.file):
+            with ctx.store.scratch() as folder:
+                conda.extract(ctx, lock, package, folder)
+                texts = sbom.texts(folder, bundled.licence_files)
+            purl = f"pkg:conda/{package.name}@{package.version}"
+            purl += f"?channel={indexes.CHANNEL}&subdir={package.subdir}"
+            yield sbom.Part(
+                package.name, package.version, bundled.licence, purl, package.sha256, texts
+            )
+    if fnmatch.filter(wheel.files, "vllm.libs/libforge_compat*"):
+        yield sbom.Part("forge_compat", None, sha256=file_sha256(_SOURCE))

@@ -16,6 +16,12 @@ class Library(Data):
     defines: dict[str, str]
 
 
+class Bundled(Data):
+    file: str
+    licence: str
+    licence_files: tuple[str, ...]
+
+
 class Recipe(DataFile):
     python_tag: str
     helper_modules: tuple[str, ...]
@@ -24,6 +30,7 @@ class Recipe(DataFile):
     slow_sources: tuple[str, ...]
     requirements: RequirementRules
     probes: dict[str, str]
+    bundled: dict[str, Bundled]
     deps: dict[str, Library]
 
 

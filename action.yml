@@ -1,0 +1,82 @@
+name: vllm-forge
+description: Build vLLM, or a fork of it, into a tested wheel.
+
+# An empty input leaves that option to its default. Any other setting can come from a VLLM_FORGE_*
+# variable in the job's `env`.
+inputs:
+  task:
+    description: build; containerfile, to compile for Ascend in the CANN image; or none, to install alone.
+    default: build
+  target:
+    description: cpu-x86, cpu-aarch64, ascend-910b, ascend-a3 or ascend-310p.
+    default: cpu-x86
+  vllm:
+    description: The vLLM release, or the one that a fork without its tags starts from.
+  source:
+    description: The folder of your own vLLM source.
+  patch:
+    description: Patches or folders of them, with colons between.
+  isa:
+    description: The kernel variant.
+  onednn:
+    description: On Arm, source or none.
+  kernels:
+    description: On Ascend, source or prebuilt.
+  local-version:
+    description: Your own label in the version, such as acme.3.
+  build-number:
+    description: The wheel's build tag, for a re-release.
+  require-smoke:
+    description: Fail unless every check that a release needs has passed.
+    default: "true"
+  out:
+    description: The folder for results.
+    default: dist
+
+runs:
+  using: composite
+  steps:
+    - name: Install vllm-forge
+      shell: bash
+      run: | # zizmor: ignore[github-env] the path is the runner's own
+        python3 -m venv "$RUNNER_TEMP/forge"
+        "$RUNNER_TEMP/forge/bin/pip" install --quiet --editable "$GITHUB_ACTION_PATH"
+        mkdir -p "$RUNNER_TEMP/forge-bin"
+        ln -sf "$RUNNER_TEMP/forge/bin/vllm-forge" "$RUNNER_TEMP/forge-bin/"
+        echo "$RUNNER_TEMP/forge-bin" >>"$GITHUB_PATH"
+
+    - name: Install ccache
+      if: inputs.task == 'build' && runner.arch == 'ARM64' && runner.environment == 'github-hosted'
+      shell: bash
+      run: sudo apt-get update -qq && sudo apt-get install -qq --yes ccache
+
+    - name: Keep downloads and compiles
+      if: inputs.task == 'build'
+      uses: actions/cache@27d5ce7f107fe9357f9df03efb73ab90386fccae # v5.0.5
+      with:
+        path: |
+          ${{ runner.temp }}/forge-cache/downloads
+          ${{ runner.temp }}/forge-compiles
+        key: forge-${{ runner.arch }}-${{ inputs.target }}-${{ inputs.isa }}-${{ inputs.vllm }}-${{ github.sha }}
+        restore-keys: forge-${{ runner.arch }}-${{ inputs.target }}-${{ inputs.isa }}-${{ inputs.vllm }}-
+
+    - name: Build
+      if: inputs.task != 'none'
+      shell: bash
+      env:
+        TASK: ${{ inputs.task }}
+        VLLM_FORGE_TARGET: ${{ inputs.target }}
+        VLLM_FORGE_VLLM: ${{ inputs.vllm }}
+        VLLM_FORGE_SOURCE: ${{ inputs.source }}
+        VLLM_FORGE_PATCH: ${{ inputs.patch }}
+        VLLM_FORGE_ISA: ${{ inputs.isa }}
+        VLLM_FORGE_ONEDNN: ${{ inputs.onednn }}
+        VLLM_FORGE_KERNELS: ${{ inputs.kernels }}
+        VLLM_FORGE_LOCAL_VERSION: ${{ inputs.local-version }}
+        VLLM_FORGE_BUILD_NUMBER: ${{ inputs.build-number }}
+        VLLM_FORGE_REQUIRE_SMOKE: ${{ inputs.require-smoke }}
+        VLLM_FORGE_OUT: ${{ inputs.out }}
+      run: |
+        export VLLM_FORGE_CACHE="${VLLM_FORGE_CACHE:-$RUNNER_TEMP/forge-cache}"
+        export VLLM_FORGE_COMPILE_CACHE="${VLLM_FORGE_COMPILE_CACHE-$RUNNER_TEMP/forge-compiles}"
+        VLLM_FORGE_ENGINE=docker vllm-forge "$TASK"

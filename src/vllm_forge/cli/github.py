@@ -1,0 +1,67 @@
+"""In GitHub Actions, each stage's notes fold, and the checks go to the job's summary."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from vllm_forge.cli.terminal import Plain
+
+_MARKS = {"passed": "✅ passed", "failed": "❌ failed", "not_run": "⚪ not run"}
+
+
+def is_active() -> bool:
+    return os.environ.get("GITHUB_ACTIONS") == "true"
+
+
+class Folding(Plain):
+    _open = False
+
+    def started(self, stage: str) -> None:
+        self._print(f"::group::{stage}")
+        self._open = True
+
+    def finished(self, stage: str, summary: str, seconds: float) -> None:
+        self.close()
+        super().finished(stage, summary, seconds)
+
+    def close(self) -> None:
+        """Before an error too, which must not be folded away."""
+        if self._open:
+            self._print("::endgroup::")
+        self._open = False
+
+
+def _text(value: object) -> str:
+    """Markdown shows a character reference as that character, whatever it would mean."""
+    return re.sub(
+        r"[^A-Za-z0-9 ,]", lambda found: f"&#{ord(found[0])};", " ".join(str(value).split())
+    )
+
+
+def _summary(result: Mapping[str, Any], error: str | None) -> Iterator[str]:
+    wheels = [wheel["file"] for wheel in result.get("wheels", ())] or [
+        result.get("wheel", "Checks")
+    ]
+    yield f"### {_text(', '.join(wheels))}\n"
+    if error:
+        yield f"**{_text(error)}**\n"
+    if checks := result.get("checks"):
+        yield "| Check | Result | Where | Note |\n| --- | --- | --- | --- |"
+        for check in checks:
+            where, note = (_text(check[key] or "") for key in ("cpu", "reason"))
+            yield f"| {_text(check['name'])} | {_MARKS[check['status']]} | {where} | {note} |"
+
+
+def summarise(result: Mapping[str, Any], error: str | None = None) -> None:
+    if (
+        is_active()
+        and (path := os.environ.get("GITHUB_STEP_SUMMARY"))
+        and (error or "checks" in result)
+    ):
+        with suppress(OSError), Path(path).open("a", encoding="utf-8") as file:
+            file.write("\n".join(_summary(result, error)) + "\n\n")

@@ -1,0 +1,46 @@
+"""Docker or Podman."""
+
+from __future__ import annotations
+
+import shutil
+from collections.abc import Sequence
+
+import tomli_w
+
+from vllm_forge import process
+from vllm_forge.context import Context, Failure
+from vllm_forge.errors import BuildError, HostError
+
+_THEIR_SETTINGS = ("DOCKER_", "BUILDX_", "BUILDKIT_", "CONTAINER", "REGISTRY_AUTH", "XDG_", "DBUS_")
+_ADDRESSES = {"index_url", "torch_index", "ascend_index", "conda_channel", "proxy"}
+
+
+def _environment() -> dict[str, str]:
+    return process.environment(network=True, prefixes=_THEIR_SETTINGS) | {"DOCKER_BUILDKIT": "1"}
+
+
+def find(ctx: Context, wanted: str) -> str | None:
+    """Docker's client is often there without its engine."""
+    for name in {"auto": ("docker", "podman"), "none": ()}.get(wanted, (wanted,)):
+        found = shutil.which(name, path=process.search_path())
+        if found and process.run([found, "info"], ctx.log, env=_environment(), timeout=60).ok:
+            ctx.log.settle()
+            return name
+    if wanted == "auto":
+        ctx.chose("engine", "none", "neither Docker nor Podman answers")
+    elif wanted != "none":
+        raise HostError(f"`{wanted} info` fails.", f"Start {wanted}, or use --engine none.")
+    return None
+
+
+def build(ctx: Context, argv: Sequence[str]) -> None:
+    """Our addresses go in as a secret, so that no layer keeps a password."""
+    addresses = ctx.settings.model_dump(include=_ADDRESSES, exclude_defaults=True)
+    with ctx.stage(argv[0]), ctx.store.scratch() as scratch:
+        (scratch / "settings.toml").write_text(tomli_w.dumps(addresses), encoding="utf-8")
+        ctx.run(
+            [*argv[:-1], "--secret", "id=settings,src=settings.toml", argv[-1]],
+            Failure(BuildError, f"`{argv[0]} build` failed.", "See the log."),
+            env=_environment(),
+            cwd=scratch,
+        )

@@ -1,0 +1,98 @@
+"""An index's pages: those of PEP 503 and 658 for installers, and one for people."""
+
+from __future__ import annotations
+
+import hashlib
+import shlex
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from packaging.utils import parse_wheel_filename
+
+from vllm_forge.matrix import catalog
+from vllm_forge.publishing.shelves import Entry, write
+from vllm_forge.wheels import checks
+from vllm_forge.wheels.wheel import read_wheel
+
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    keep_trailing_newline=True,
+)
+
+
+def _for_installers(root: Path, shelf: str, entries: Sequence[Entry]) -> None:
+    projects: defaultdict[str, list[dict[str, str]]] = defaultdict(list)
+    for name, file in sorted({n: f for entry in entries for n, f in entry.wheels.items()}.items()):
+        wheel = read_wheel(root / name)
+        inside = next(each for each in wheel.files if each.endswith(".dist-info/METADATA"))
+        metadata = wheel.text(inside).encode()
+        write(root / f"{name}.metadata", metadata)
+        link = file.model_dump() | {"python": wheel.metadata.get("Requires-Python", "")}
+        projects[wheel.name].append(link | {"metadata": hashlib.sha256(metadata).hexdigest()})
+    page = _TEMPLATES.get_template("simple.html")
+    for project, links in projects.items():
+        write(
+            root / shelf / "simple" / project / "index.html", page.render(projects=(), links=links)
+        )
+    write(root / shelf / "simple/index.html", page.render(projects=sorted(projects), links=()))
+
+
+def _fits(entry: Entry) -> Iterator[str]:
+    record = entry.record
+    if npu := catalog.ascend_targets().get(record.target):
+        yield f"{npu.description}, in an {record.arch} host"
+    cpu = catalog.targets().get(record.target)
+    known = {variant.name: variant.runs_on for variant in cpu.variants} if cpu else {}
+    for variant in record.variants:
+        yield f"{variant.name}: {known.get(variant.name) or ', '.join(variant.cpu_flags)}"
+
+
+def _commands(entry: Entry, base: str) -> str:
+    """Each pins its version: the main index has CUDA builds of the same name."""
+    names = (parse_wheel_filename(wheel.file) for wheel in entry.record.wheels)
+    pins = [f"{name}=={version}" for name, version, *_ in names]
+    index = f"{base}/{entry.shelf}/simple"
+    if not entry.record.plugin and not entry.record.left_out.get("llguidance"):
+        return shlex.join(["pip", "install", "--extra-index-url", index, *pins])
+    install, lock = ["pip", "install", "--no-deps"], f"{base}/{entry.place}/requirements.lock"
+    steps = ([*install, "--require-hashes", "-r", lock], [*install, "--index-url", index, *pins])
+    return "\n".join(map(shlex.join, steps))
+
+
+def _for_people(entry: Entry, base: str) -> dict[str, Any]:
+    record = entry.record
+    return {
+        "record": record,
+        "place": entry.place,
+        "wheels": entry.wheels,
+        "commands": _commands(entry, base),
+        "tally": checks.tally(record.checks),
+    }
+
+
+def write_all(root: Path, entries: Sequence[Entry], base_url: str | None) -> list[str]:
+    """Returns the shelves."""
+    shelves: defaultdict[str, list[Entry]] = defaultdict(list)
+    newest_first = sorted(
+        entries,
+        key=lambda entry: parse_wheel_filename(entry.record.wheels[0].file)[1:3],
+        reverse=True,
+    )
+    for entry in newest_first:
+        shelves[entry.shelf].append(entry)
+    shown = []
+    for shelf, held in sorted(shelves.items(), key=lambda item: (item[0][:3] != "cpu", item[0])):
+        _for_installers(root, shelf, held)
+        results = [_for_people(entry, (base_url or "INDEX").rstrip("/")) for entry in held]
+        shown.append({"name": shelf, "fits": list(_fits(held[0])), "results": results})
+    write(root / ".nojekyll", "")  # GitHub Pages then serves the files as they are
+    page = _TEMPLATES.get_template("index.html")
+    write(root / "index.html", page.render(shelves=shown, base_url=base_url))
+    return sorted(shelves)

@@ -1,0 +1,126 @@
+"""What an index holds, and adding results to it. Each target and variant has a shelf of its own."""
+
+from __future__ import annotations
+
+import re
+import shutil
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from vllm_forge.errors import RequestError, first_problem
+from vllm_forge.store.digest import file_sha256, value_sha256
+from vllm_forge.wheels import checks, manifest
+from vllm_forge.wheels.manifest import Manifest
+
+LEDGER = "index.json"
+
+
+class Ledger(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    schema_version: Literal[1] = 1
+    base_url: str | None = None
+    wheels: dict[str, str] = {}
+    """The sha256 of every wheel that was ever published, by its path, even if it is gone."""
+
+
+def _slug(text: str) -> str:
+    """A manifest's text must not choose where we write."""
+    return re.sub(r"^\W|[^\w.-]", "-", text, flags=re.ASCII)[:80] or "-"
+
+
+@dataclass(frozen=True)
+class Entry:
+    record: Manifest
+    folder: Path
+    """Where its manifest is."""
+
+    @property
+    def shelf(self) -> str:
+        """Wheels share one only if an installer may take any of them for another."""
+        record = self.record
+        if record.plugin:
+            variant = record.arch + ("-prebuilt" if record.plugin.kernels == "prebuilt" else "")
+        else:
+            variant = record.variants[0].name if len(record.variants) == 1 else "all"
+            variant += "-nodnnl" if record.onednn == "none" else ""
+        return f"{_slug(record.target)}/{_slug(variant)}"
+
+    @property
+    def place(self) -> str:
+        """Of its manifest and its lock."""
+        record = self.record
+        identity = value_sha256([file.sha256 for file in (*record.wheels, record.lock)])[:12]
+        return f"{self.shelf}/results/{_slug(record.version)}-{identity}"
+
+    @property
+    def wheels(self) -> dict[str, manifest.File]:
+        return {f"{self.shelf}/files/{wheel.file}": wheel for wheel in self.record.wheels}
+
+
+def write(path: Path, content: str | bytes | Path) -> None:
+    """A server never sees half of it."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.draft")
+    if isinstance(content, Path):
+        shutil.copyfile(content, draft)
+    else:
+        draft.write_bytes(content if isinstance(content, bytes) else content.encode())
+    draft.replace(path)
+
+
+def read_ledger(root: Path) -> Ledger:
+    try:
+        return Ledger.model_validate_json((root / LEDGER).read_text(encoding="utf-8-sig"))
+    except FileNotFoundError:
+        if (root / "index.html").exists():
+            raise RequestError(
+                f"{root} has a page that is not ours.", "Choose another --out."
+            ) from None
+        return Ledger()
+    except ValueError as error:
+        problem = first_problem(error) if isinstance(error, ValidationError) else error
+        raise RequestError(
+            f"Cannot read {root / LEDGER}: {problem}.",
+            "Restore the file. If a later vllm-forge wrote it, upgrade this one.",
+        ) from error
+
+
+def held(root: Path) -> Iterator[Entry]:
+    for path in sorted(root.glob(f"*/*/results/*/{manifest.FILE_NAME}")):
+        entry = Entry(manifest.read(path.parent), path.parent)
+        if all((root / name).is_file() for name in entry.wheels):
+            yield entry
+
+
+def _claim(root: Path, ledger: Ledger, entries: Iterable[Entry]) -> None:
+    for entry in entries:
+        for name, wheel in entry.wheels.items():
+            if name not in ledger.wheels and (root / name).exists():
+                ledger.wheels[name] = file_sha256(root / name)
+            if ledger.wheels.setdefault(name, wheel.sha256) != wheel.sha256:
+                raise RequestError(
+                    f"{name} already names other bytes than those in {entry.folder}, and people's "
+                    "locks hold their hash.",
+                    "Build it again with a new --build-number.",
+                )
+
+
+def add(root: Path, ledger: Ledger, entries: Sequence[Entry]) -> None:
+    """All of them or, if one would give a name other bytes, none."""
+    _claim(root, ledger, entries)
+    write(root / LEDGER, ledger.model_dump_json(indent=2) + "\n")
+    for entry in entries:
+        record, place = entry.record, root / entry.place
+        for name, wheel in entry.wheels.items():
+            if not (root / name).is_file() or file_sha256(root / name) != wheel.sha256:
+                write(root / name, entry.folder / wheel.file)
+        write(place / "requirements.lock", entry.folder / record.lock.file)
+        if (place / manifest.FILE_NAME).exists():
+            merged = checks.merge(manifest.read(place).checks, record.checks)
+            record = record.model_copy(update={"checks": tuple(merged)})
+        write(place / manifest.FILE_NAME, record.model_dump_json(indent=2) + "\n")

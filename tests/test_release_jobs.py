@@ -1,0 +1,78 @@
+import json
+import re
+from pathlib import Path
+
+import pytest
+import yaml
+from conftest import ROOT
+
+from vllm_forge import settings
+from vllm_forge.matrix import catalog
+
+
+@pytest.fixture
+def jobs(forge):
+    return lambda *words: json.loads(forge("matrix", "--json", *words).stdout)["include"]
+
+
+def test_every_target_has_a_job_and_no_workflow_lists_them(jobs):
+    rows = jobs()
+    assert {row["target"] for row in rows} == {*catalog.targets(), *catalog.ascend_targets()}
+    assert len({row["name"] for row in rows}) == len(rows)
+    release = (ROOT / ".github/workflows/release.yml").read_text()
+    assert not any(row["target"] in release for row in rows)
+    assert set(re.findall(r"\bmatrix\.(\w+)", release)) <= rows[0].keys()
+
+
+def test_each_cpu_job_plans_and_hosted_x86_needs_avx2_alone(jobs, forge):
+    for row in jobs("--target", "cpu-*"):
+        options = [
+            f"--{name}={row[name]}" for name in ("target", "vllm", "isa", "onednn") if row[name]
+        ]
+        assert forge("plan", *options).returncode == 0
+        assert not any("avx512" in check for check in row["required_checks"])
+
+
+def test_a_tag_chooses_the_release_and_the_build_number(jobs):
+    assert {row["task"] for row in jobs("--release", "vllm-0.35.0")} == {"build"}
+    rows = jobs("--release", "vllm-0.18.0-3", "--arch", "aarch64")
+    assert {(r["kernels"], r["build_number"], r["runner"]) for r in rows} == {
+        ("source", "3", "ubuntu-24.04-arm")
+    }
+
+
+@pytest.mark.parametrize(
+    "option", ["--release=v1", "--release=vllm-0.1", "--target=cuda", "--vllm=x"]
+)
+def test_no_job_is_an_error(either, option):
+    assert either("matrix", option).returncode == 2
+
+
+def test_the_actions_variables_are_settings():
+    steps = yaml.safe_load((ROOT / "action.yml").read_text())["runs"]["steps"]
+    names = re.findall(r"VLLM_FORGE_(\w+)", json.dumps(steps))
+    assert names
+    assert {name.lower() for name in names} <= settings.Settings.model_fields.keys()
+
+
+def test_a_newer_release_is_final_and_has_its_source(forge, server, monkeypatch):
+    monkeypatch.setenv("VLLM_FORGE_INDEX_URL", server.url)
+    (server.root / "vllm").mkdir()
+    page = '<a href="a" data-yanked="">vllm-99.0.tar.gz</a><a href="b">vllm-98.0rc1.tar.gz</a>'
+    page += '<a href="c">vllm-97.0-py3-none-any.whl</a><a href="d">vllm-0.35.0.tar.gz</a>'
+    for more, found in (("", None), ('<a href="e">vllm-96.0.tar.gz</a>', "96.0")):
+        (server.root / "vllm/index.html").write_text(page + more)
+        assert json.loads(forge("newer", "--json").stdout)["vllm"] == found
+
+
+def test_in_github_actions_an_error_is_unfolded_and_summarised(forge, server, monkeypatch):
+    monkeypatch.setenv("GITHUB_ACTIONS", "true")
+    monkeypatch.setenv("GITHUB_STEP_SUMMARY", "summary.md")
+    monkeypatch.setenv("VLLM_FORGE_INDEX_URL", server.url + "/<b>|")
+    said = forge("build", "--target", "cpu-x86").stderr
+    assert said.index("::group::fetch") < said.index("::endgroup::") < said.index("error: ")
+    forge("probe", server.url)
+    summary = Path("summary.md").read_text()
+    assert "does not have" in summary
+    assert "<b>" not in summary
+    assert "| serve&#46;health | ❌ failed |" in summary
