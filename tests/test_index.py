@@ -21,6 +21,7 @@ HOSTILE = "\"><script>alert(1)</script><img src=x onerror=alert(1)>{{ 7 * 7 }}'"
 def make(context, tmp_path):
     """A result with a small wheel that says which it is."""
     stored = Manifest.model_validate_json((DATA / "manifest-1.json").read_bytes())
+    stored = stored.model_copy(update={"target": "cpu-x86", "onednn": "prebuilt", "left_out": {}})
 
     def run(wheel_version="0.35.0+cpu", isa=None, text="", out="dist", number=None, **changes):
         files = {"vllm/__init__.py": f"WHICH = {wheel_version + text!r}"}

@@ -20,9 +20,11 @@ from vllm_forge.settings import PREFIX
 from vllm_forge.smoke import ascend, levels
 from vllm_forge.smoke.bench import hugging_face_variables
 
-_USERS_OWN = ("VLLM_", "HF_", "OMP_", "KMP_", "GOMP_", "TORCH", "PYTORCH_", "ONEDNN_", "GLOO_")
-_USERS_OWN += ("ASCEND_", "HCCL_", "TRITON_", "OTEL_", "XDG_", "TZ", "CXX", "LD_LIBRARY_PATH")
-_USERS_OWN += ("FORGE_CPU_VARIANT", "DO_NOT_TRACK", "TOKENIZERS_", "TIKTOKEN_")
+_USERS_OWN = (
+    *("VLLM_", "HF_", "TOKENIZERS_", "TIKTOKEN_", "OTEL_", "DO_NOT_TRACK", "FORGE_CPU_VARIANT"),
+    *("TORCH", "PYTORCH_", "OMP_", "KMP_", "GOMP_", "ONEDNN_", "GLOO_", "TRITON_"),
+    *("ASCEND_", "HCCL_", "XDG_", "TZ", "CXX", "LD_LIBRARY_PATH"),
+)
 _DTYPES = {"half": "float16", "float": "float32", "auto": None}
 _CORES_TO_SPARE_ONE = 8
 """On a node with fewer, the kernels gain more from the last core than the front end does."""
