@@ -2,6 +2,7 @@
 
 import json
 import os
+import platform
 import shutil
 import signal
 import subprocess
@@ -10,6 +11,10 @@ from pathlib import Path
 
 import pytest
 from support.runs import KERNEL, Project, until
+from support.wheels import make_wheel
+
+from vllm_forge.envs import uv
+from vllm_forge.envs.python import Python
 
 pytestmark = pytest.mark.toolchain
 
@@ -51,7 +56,7 @@ def test_a_build_stopped_in_every_stage_goes_on_to_the_same_wheel(project, undis
     open_gate()
     stop(lambda _: project.process("repair_child"))
     assert "cmake_pch.hxx.gch" not in project.compiled(), "what was finished is kept"
-    assert "unity_batch1_cxx.cxx.o" in project.compiled()
+    assert "activation.cpp.o" in project.compiled()
     stop(after("package"))
     assert project.build()["wheels"] == undisturbed()
     assert list((project.cache / "tmp").iterdir()) == []
@@ -151,14 +156,30 @@ def test_damage_anywhere_in_the_cache_is_repaired(project, undisturbed):
     assert project.build()["wheels"] == wheels
     assert project.compiled() == ["cpu_attn.cpp.o"]
 
-    # Both are large, so trusted until there is work. uv's cache shares the first file's bytes.
-    spoil_all("torch/*/torch/include/torch/types.h")
+    # The toolchain is large, so it is trusted until there turns out to be work.
     for header in project.cache.glob("conda/*/include/numa.h"):
         header.unlink()
-    project.append("csrc/cpu/cpu_attn.cpp", "int edited;")
-    repaired = project.build()["wheels"]
-    assert "fetching torch again" in project.said
-    assert repaired == undisturbed()
+    shutil.rmtree(project.cache / "compiled")
+    assert project.build()["wheels"] == wheels == undisturbed()
+    assert "include/numa.h has changed" in project.said
+
+
+@pytest.mark.parametrize("harm", [spoil, Path.unlink])
+def test_damage_in_uvs_cache_does_not_reach_an_environment(context, server, tmp_path, harm):
+    sha256 = server.offer(
+        "simple", "tiny", make_wheel(tmp_path, "tiny", "1", {"tiny.py": "A = 100"})
+    )
+    lock = f"tiny==1 \\\n    --hash=sha256:{sha256}\n"
+
+    def install():
+        ctx = context(index_url=f"{server.url}/simple")
+        ours = Python(Path(sys.executable), platform.python_version())
+        return uv.locked_venv(ctx, ours, lock, "tiny").site_packages / "tiny.py"
+
+    installed = install()
+    for copy in (*Path("cache/uv").rglob("tiny.py"), installed):
+        harm(copy)
+    assert install().read_text() == "A = 100"
 
 
 SMALL_DISK = """

@@ -80,7 +80,7 @@ def blame_host(child: process.Child) -> None:
     finding = first_error(child.lines)
     if finding.rule and finding.rule.blames:
         error = OutOfMemory if finding.rule.blames == "memory" else HostError
-        raise error(f"This machine could not go on:\n{finding.excerpt}", finding.rule.fix)
+        raise error(f"{finding.rule.cause}\n{finding.excerpt}", finding.rule.fix)
     if child.process.returncode == -signal.SIGKILL and not child.stopped:
         raise OutOfMemory(
             "A process was killed, which usually means that the machine ran out of memory.",

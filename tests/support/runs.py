@@ -101,7 +101,7 @@ class Project:
         return open_gate
 
     def stalled_compiler(self):
-        compiler = self.process("cc1plus", "unity_batch1")
+        compiler = self.process("cc1plus", "activation.cpp")
         until(lambda: compiler.status() == psutil.STATUS_SLEEPING, "the compiler to wait")
         return compiler
 

@@ -49,6 +49,8 @@ class CpuBuild(Build):
         self._python = python.provide(ctx, work.python)
         jobs = common.jobs(ctx, recipe.load().job_memory_mib)
         self._toolchain = toolchain.prepare(ctx, target)
+        packages = catalog.conda_lock(target.toolchains[ctx.host.arch])
+        self._licences = libraries.licences(ctx, packages)
         self._tools = common.build_tools(ctx, self._python)
         env = process.environment(path=[self._tools.bin]) | {"SOURCE_DATE_EPOCH": repair.EPOCH}
         self._builder = ninja.Builder(self._toolchain, env, jobs, ccache.prepare(ctx))
@@ -110,9 +112,8 @@ class CpuBuild(Build):
         return [provenance.finish(self._ctx, parts, facts, self._bundled, package, added)]
 
     def _bundled(self, wheel: Wheel) -> list[sbom.Part]:
-        lock = catalog.conda_lock(self._work.plan.target.toolchains[self._ctx.host.arch])
         linked = (provenance.from_source(dep, self._sources[dep.name]) for dep in self._work.deps)
-        return [*libraries.described(self._ctx, lock, wheel), *linked]
+        return [*libraries.described(self._licences, wheel), *linked]
 
     def audit(self, wheels: Sequence[Wheel]) -> list[Check]:
         plan = self._work.plan

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import fnmatch
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from vllm_forge import indexes, process
@@ -13,7 +13,7 @@ from vllm_forge.context import Context, Failure
 from vllm_forge.envs import conda
 from vllm_forge.envs.toolchain import Toolchain
 from vllm_forge.errors import BuildError
-from vllm_forge.matrix.schema import CondaLock
+from vllm_forge.matrix.schema import CondaLock, CondaPackage
 from vllm_forge.store.digest import file_sha256
 from vllm_forge.wheels import elf, sbom
 from vllm_forge.wheels.repair import patchelf
@@ -51,16 +51,31 @@ def portable(ctx: Context, toolchain: Toolchain) -> Path:
     return ctx.store.entry("libraries", inputs, make)
 
 
-def described(ctx: Context, lock: CondaLock, wheel: Wheel) -> Iterator[sbom.Part]:
+def licences(ctx: Context, lock: CondaLock) -> dict[CondaPackage, Path]:
+    """A folder of licence texts for each package that a wheel may take a library from."""
+
+    def folder_for(package: CondaPackage) -> Path:
+        patterns = recipe.load().bundled[package.name].licence_files
+
+        def make(folder: Path) -> None:
+            with ctx.store.scratch() as unpacked:
+                conda.extract(ctx, lock, package, unpacked)
+                for name, text in sbom.texts(unpacked, patterns).items():
+                    (folder / name).write_bytes(text)
+
+        return ctx.store.entry("licences", [package.sha256, patterns], make)
+
+    return {each: folder_for(each) for each in lock.packages if each.name in recipe.load().bundled}
+
+
+def described(packages: Mapping[CondaPackage, Path], wheel: Wheel) -> Iterator[sbom.Part]:
     """Those that `wheel` holds. auditwheel lists only what a system's own packages supplied."""
-    for package in lock.packages:
-        bundled = recipe.load().bundled.get(package.name)
-        if bundled and fnmatch.filter(wheel.files, bundled.file):
-            with ctx.store.scratch() as folder:
-                conda.extract(ctx, lock, package, folder)
-                texts = sbom.texts(folder, bundled.licence_files)
+    for package, folder in packages.items():
+        bundled = recipe.load().bundled[package.name]
+        if fnmatch.filter(wheel.files, bundled.file):
             purl = f"pkg:conda/{package.name}@{package.version}"
             purl += f"?channel={indexes.CHANNEL}&subdir={package.subdir}"
+            texts = sbom.texts(folder, ["*"])
             yield sbom.Part(
                 package.name, package.version, bundled.licence, purl, package.sha256, texts
             )
