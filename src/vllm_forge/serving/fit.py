@@ -11,7 +11,7 @@ from vllm_forge.host.resources import GIB, MIB
 from vllm_forge.serving.machine import Machine
 from vllm_forge.serving.model import BYTES, Model
 
-# docs/measurements.md compares what these give with vLLM's own use.
+# Estimates. benchmarks/serve.py compares what they give with vLLM's own use.
 _FRONT_END = 1300 * MIB
 """The API server and the engine: Python and torch, twice."""
 _WORKER = 1100 * MIB
