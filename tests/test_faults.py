@@ -160,8 +160,9 @@ def test_damage_anywhere_in_the_cache_is_repaired(project, undisturbed):
     for header in project.cache.glob("conda/*/include/numa.h"):
         header.unlink()
     shutil.rmtree(project.cache / "compiled")
-    assert project.build()["wheels"] == wheels == undisturbed()
+    assert project.build()["wheels"] == wheels
     assert "include/numa.h has changed" in project.said
+    assert wheels == undisturbed()
 
 
 @pytest.mark.parametrize("harm", [spoil, Path.unlink])
@@ -187,7 +188,7 @@ import json, os, pathlib, subprocess, sys
 disk, warm = map(pathlib.Path, sys.argv[1:3])
 subprocess.run(["mount", "-t", "tmpfs", "-o", "size=4k", "none", disk], check=True)
 (disk / "cache").mkdir()
-for kind in ("conda", "downloads", "torch", "uv", "venvs"):
+for kind in ("conda", "downloads", "licences", "torch", "uv", "venvs"):
     (disk / "cache" / kind).symlink_to(warm / kind)
 for kib in (4, 200, 400, 1600, 3200, 6400, 25600, 1 << 20):
     subprocess.run(["mount", "-o", f"remount,size={kib}k", disk], check=True)
