@@ -85,8 +85,10 @@ def test_what_a_bundle_lacks_or_has_damaged_is_named_and_never_fetched(
     assert all(item["cached"] for item in plan["downloads"])
     lacking = forge("env", "--bundle", packed, "--python", "3.11", "--env", "conda")
     assert (lacking.returncode, "The bundle does not hold" in lacking.stderr) == (4, True)
-    next(Path("cache/bundles").glob("*/tree/files/gxx_impl*")).write_text("damaged")
-    damaged = forge("env", "--bundle", packed)
+    # Outside the cache, which would unpack its own copy again.
+    unpacked = next(Path("cache/bundles").glob("*/tree")).rename("unpacked")
+    next(unpacked.glob("files/gxx_impl*")).write_text("damaged")
+    damaged = forge("env", "--bundle", unpacked)
     assert (damaged.returncode, "is damaged" in damaged.stderr) == (4, True)
     assert server.requests == []
 
