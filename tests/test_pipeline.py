@@ -205,6 +205,25 @@ def test_a_library_runs_on_our_functions_in_place_of_new_libstdcxx(
     assert json.loads(subprocess.check_output([sys.executable, "-c", code, compat, path])) == 26101
 
 
+def test_a_library_keeps_its_own_definitions_beside_another_release(toolchain, tmp_path):
+    source = """
+inline int release() { return %d; }
+template <int> int patch = %d;
+extern "C" int trial() { return release() + patch<0>; }
+"""
+    paths = []
+    for name, numbers in {"theirs": (100, 1), "ours": (200, 2)}.items():
+        (tmp_path / name).mkdir()
+        paths.append(library(toolchain, tmp_path / name, source % numbers, "-fno-inline"))
+    code = (
+        "import ctypes, os, sys; ctypes.CDLL(sys.argv[1], os.RTLD_GLOBAL)\n"
+        "print(ctypes.CDLL(sys.argv[2]).trial())"
+    )
+    assert int(subprocess.check_output([sys.executable, "-c", code, *paths])) == 101
+    elf.bind_to_itself(paths[1])
+    assert int(subprocess.check_output([sys.executable, "-c", code, *paths])) == 202
+
+
 WAITS = """
 #include <condition_variable>
 #include <thread>

@@ -5,6 +5,7 @@ FORGE_TEST_RESULT=dist/cpu-x86/0.35.0+cpu.avx2-x86_64 pytest -m result
 
 import json
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -90,6 +91,21 @@ if "check_selection" in __import__("sys").argv[0]:
     code, found = smoke("--smoke", "generate", append=edits)
     assert (code, found["failed"]) == (0, {})
     assert "generate.avx2" in found["passed"]
+
+
+def test_onednn_takes_nothing_from_the_release_inside_torch(smoke, tmp_path):
+    trace = f"""
+if "check_kernels" in __import__("sys").argv[0]:
+    import subprocess, sys
+    load = "import runpy, sys; runpy.run_path(sys.argv[1])['load']()"
+    chooser = os.path.join(os.path.dirname(__file__), "_cpu_variant.py")
+    env = os.environ | {{"LD_DEBUG": "bindings", "LD_DEBUG_OUTPUT": "{tmp_path}/loader"}}
+    subprocess.run([sys.executable, "-c", load, chooser], env=env, check=True)
+"""
+    assert smoke("--smoke", "kernels", append={"vllm/env_override.py": trace})[0] == 0
+    lines = "".join(path.read_text() for path in tmp_path.glob("loader.*"))
+    sources = set(re.findall(r"binding file \S+/libdnnl-\S+ \S+ to \S+/(\S+) .*dnnl", lines))
+    assert [name.split("-")[0] for name in sources] == ["libdnnl"]
 
 
 def test_kernels_with_wrong_numbers_are_not_published(forge):

@@ -1,4 +1,4 @@
-"""Read what a shared library asks of the system, and withdraw a need that we meet ourselves."""
+"""Read what a shared library asks of the system, and change where its symbols come from."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 MAGIC = b"\x7fELF"
 _ARCHES = {"EM_X86_64": "x86_64", "EM_AARCH64": "aarch64"}
 _ANY_VERSION = 1
+_VISIBILITY_AT, _PROTECTED = 5, b"\x03"  # st_other in an Elf64_Sym
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,16 @@ def exports(path: Path) -> set[str]:
     with path.open("rb") as file:
         symbols = _section(_open(file), "SHT_DYNSYM").iter_symbols()
         return {s.name for s in symbols if s.name and s["st_shndx"] != "SHN_UNDEF"}
+
+
+def bind_to_itself(path: Path) -> None:
+    """Make a library use its own definitions, whichever library of the process also has them."""
+    with path.open("r+b") as file:
+        symbols = _section(_open(file), "SHT_DYNSYM")
+        for index, symbol in enumerate(list(symbols.iter_symbols())):
+            if symbol["st_shndx"] != "SHN_UNDEF":
+                file.seek(symbols["sh_offset"] + index * symbols["sh_entsize"] + _VISIBILITY_AT)
+                file.write(_PROTECTED)
 
 
 def drop_version_needs(path: Path, symbols: Collection[str]) -> None:

@@ -21,7 +21,8 @@ from vllm_forge.wheels.wheel import Wheel
 
 _COMPAT = "libforge_compat.so"
 _SOURCE = recipe.FOLDER / "src/cxx_compat.cpp"
-_BUNDLED = ("libdnnl.so.?", "libnuma.so.?")
+_ONEDNN = "libdnnl.so.?"
+_BUNDLED = (_ONEDNN, "libnuma.so.?")
 
 
 def portable(ctx: Context, toolchain: Toolchain) -> Path:
@@ -39,6 +40,10 @@ def portable(ctx: Context, toolchain: Toolchain) -> Path:
             for original in (toolchain.libraries / "lib").glob(pattern):
                 copy = Path(shutil.copyfile(original, folder / original.name))
                 run(toolchain.tool("strip"), copy)
+                if pattern == _ONEDNN:
+                    # torch exports templates of the oneDNN inside it. Left to the loader, they set
+                    # up torch's kernels in place of ours, and products fall back to scalar loops.
+                    elf.bind_to_itself(copy)
                 with copy.open("rb") as file:
                     wanted = supplied.intersection(elf.inspect(file).imports)
                 if wanted:
