@@ -72,6 +72,11 @@ def test_a_match_is_found_wherever_the_blocks_end(block, before, filler):
     assert (found.excerpt, found.number) == ("Illegal instruction", before * ("\n" in filler) + 2)
 
 
+def test_a_line_copied_from_a_web_page():
+    (found,) = diagnose.scan(io.StringIO("Illegal\xa0instruction\xa0 \n"))
+    assert found.excerpt == "Illegal instruction"
+
+
 @pytest.mark.parametrize("saved", ["plain", "windows", "rotated", "latin-1"])
 def test_a_log_as_people_save_it(either, saved):
     text = "é\nget http://me:s3cret@host/ [SSL: CERTIFICATE_VERIFY_FAILED]\n"

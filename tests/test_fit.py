@@ -61,6 +61,11 @@ def test_sizes_are_those_that_the_models_makers_give(given_config, published, kv
     assert (found.parameters, found.kv_values) == (pytest.approx(published, rel=0.01), kv_values)
 
 
+def test_whole_numbers_may_have_a_point():
+    pointed = {key: float(value) if type(value) is int else value for key, value in SMOL.items()}
+    assert model.describe(pointed) == model.describe(SMOL)
+
+
 def machine(*gib, native=()):
     nodes = [Node(n, (2 * n, 2 * n + 1), size * GIB) for n, size in enumerate(gib)]
     return Machine("it", False, native, tuple(model.BYTES), nodes, sum(gib) * GIB)

@@ -42,7 +42,7 @@ def _blocks(log: TextIO) -> Iterator[tuple[str, int, int, int]]:
     """Text, the span in which matches may start, and the number of its first line."""
     kept, start, number = "", 0, 1
     while True:
-        read = log.read(_BLOCK)
+        read = log.read(_BLOCK).replace("\xa0", " ")  # as copied from a web page
         text = kept[:start] + _COLOUR.sub("", kept[start:] + read)
         end = max(start, len(text) - _REACH) if read else len(text)
         yield text, start, end, number
@@ -64,7 +64,7 @@ def _lines_at(text: str, place: int, after: int) -> list[str]:
     """Of an overlong line, the part around `place`."""
     begins = max(text.rfind("\n", max(0, place - _REACH), place) + 1, place - _SHOWN // 2)
     lines = filter(str.strip, text[begins : place + _REACH].split("\n"))
-    return [_CONTROL.sub("", line[:_SHOWN]) for line in lines][: 1 + after]
+    return [_CONTROL.sub("", line[:_SHOWN]).rstrip() for line in lines][: 1 + after]
 
 
 def _first(rule: Rule, text: str, start: int, end: int) -> int | None:

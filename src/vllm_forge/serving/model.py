@@ -56,12 +56,12 @@ class _Section:
     def number(self, *names: str, default: int | None = None) -> int:
         """The first of several spellings that has a value."""
         for name in names:
-            value = self.values.get(name)
-            if type(value) is int and 0 < value < 1 << 40:
-                return value
+            value: Any = self.values.get(name)
+            if type(value) in (int, float) and 0 < value < 1 << 40 and value == int(value):
+                return int(value)
         if default is None:
             raise UnknownShape(
-                f"The model's config.json has no {names[0]}, so its sizes are unknown.",
+                f"The model's config.json has no number for {names[0]}, so its sizes are unknown.",
                 "`serve` can still run it, with vLLM's own settings.",
             )
         return default
