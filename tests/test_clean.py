@@ -106,8 +106,8 @@ def test_no_cache_is_no_error(clean):
 
 def test_an_entry_that_clean_half_removed_is_made_again(add, context, monkeypatch):
     folder = add("thing", 1)
-    delete = trim._delete
-    monkeypatch.setattr(trim, "_delete", lambda path: 1 / 0 if path.exists() else delete(path))
+    delete = trim.remove
+    monkeypatch.setattr(trim, "remove", lambda path: 1 / 0 if path.exists() else delete(path))
     with pytest.raises(ZeroDivisionError):
         trim.trim(folder.parents[1], 0, None, really=True)
     assert context().store.find("things", "thing") is None

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import shlex
-import shutil
 from string import Template
 from typing import Any
 
@@ -14,7 +13,7 @@ from vllm_forge.bundles.inputs import Inputs
 from vllm_forge.commands import engine
 from vllm_forge.context import Context
 from vllm_forge.envs import python
-from vllm_forge.errors import RequestError, invalid_choice
+from vllm_forge.errors import invalid_choice
 from vllm_forge.matrix import ascend, catalog, options
 from vllm_forge.settings import flag, mirrors
 from vllm_forge.sources import deps, patches
@@ -39,13 +38,8 @@ def containerfile(ctx: Context) -> dict[str, Any]:
     minor = request.python or python.default(chosen.stack.pythons)
     image = chosen.stack.image.replace("{chip}", target.image_word).replace("{python}", minor)
     folder = settings.out / f"{target.name}-container"
-    if folder.exists() and not any(folder.glob("toolkit/vllm_forge-*.whl")):
-        raise RequestError(f"{folder} exists and is not ours.", "Move it, or choose another --out.")
-
-    with ctx.store.scratch() as draft:
+    with engine.build_context(ctx, folder, "inputs") as draft:
         inputs = Inputs(draft)
-        for part in ("inputs", "toolkit"):
-            (draft / part).mkdir()
         inputs.add_source("source", vllm)
         inputs.add_source("plugin", chosen.origin)
         inputs.add_patches("patch", request.patches)
@@ -66,10 +60,6 @@ def containerfile(ctx: Context) -> dict[str, Any]:
             build=json.dumps(["venv/bin/vllm-forge", "build", *words]),
         )
         (draft / _FILE).write_text(text, encoding="utf-8")
-        for part in ("inputs", "toolkit"):
-            shutil.rmtree(folder / part, ignore_errors=True)
-        shutil.copytree(draft, folder, dirs_exist_ok=True)
-    folder.chmod(0o755)
     found = engine.find(ctx, settings.engine or "none")
     command = [found or "docker", "build", "--file", str(folder / _FILE)]
     command += ["--output", str(settings.out), str(folder)]

@@ -1,15 +1,17 @@
-"""Docker or Podman."""
+"""Docker or Podman, and the folder that they build from."""
 
 from __future__ import annotations
 
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
 
 import tomli_w
 
 from vllm_forge import process
 from vllm_forge.context import Context, Failure
-from vllm_forge.errors import BuildError, HostError
+from vllm_forge.errors import BuildError, HostError, RequestError
 
 _THEIR_SETTINGS = ("DOCKER_", "BUILDX_", "BUILDKIT_", "CONTAINER", "REGISTRY_AUTH", "XDG_", "DBUS_")
 _ADDRESSES = {"index_url", "torch_index", "ascend_index", "conda_channel", "proxy"}
@@ -17,6 +19,21 @@ _ADDRESSES = {"index_url", "torch_index", "ascend_index", "conda_channel", "prox
 
 def _environment() -> dict[str, str]:
     return process.environment(network=True, prefixes=_THEIR_SETTINGS) | {"DOCKER_BUILDKIT": "1"}
+
+
+@contextmanager
+def build_context(ctx: Context, folder: Path, part: str) -> Iterator[Path]:
+    """A draft with the empty folders `part` and `toolkit`. It then replaces those in `folder`."""
+    if folder.exists() and not any(folder.glob("toolkit/vllm_forge-*.whl")):
+        raise RequestError(f"{folder} exists and is not ours.", "Move it, or choose another --out.")
+    with ctx.store.scratch() as draft:
+        for name in (part, "toolkit"):
+            (draft / name).mkdir()
+        yield draft
+        for name in (part, "toolkit"):
+            shutil.rmtree(folder / name, ignore_errors=True)
+        shutil.copytree(draft, folder, dirs_exist_ok=True)
+    folder.chmod(0o755)
 
 
 def find(ctx: Context, wanted: str) -> str | None:

@@ -13,7 +13,7 @@ from typing import Any
 from vllm_forge import data
 from vllm_forge.bundles import toolkit
 from vllm_forge.commands import engine
-from vllm_forge.commands.subject import Subject, open_result
+from vllm_forge.commands.subject import open_result
 from vllm_forge.context import Context
 from vllm_forge.errors import RequestError
 from vllm_forge.matrix import catalog
@@ -56,29 +56,17 @@ def _containerfile(ctx: Context, record: Manifest, tag: str, wheel: Path) -> str
     )
 
 
-def _write(ctx: Context, subject: Subject, record: Manifest, tag: str, folder: Path) -> None:
-    if folder.exists() and not any(folder.glob("toolkit/vllm_forge-*.whl")):
-        raise RequestError(f"{folder} exists and is not ours.", "Move it, or choose another --out.")
-    with ctx.store.scratch() as draft:
-        for part in ("result", "toolkit"):
-            (draft / part).mkdir()
-        text = _containerfile(ctx, record, tag, toolkit.wheel(draft / "toolkit"))
-        (draft / _FILE).write_text(text, encoding="utf-8")
-        for name in (manifest.FILE_NAME, record.lock.file, *(w.file for w in record.wheels)):
-            shutil.copyfile(subject.path / name, draft / "result" / name)
-        for part in ("result", "toolkit"):
-            shutil.rmtree(folder / part, ignore_errors=True)
-        shutil.copytree(draft, folder, dirs_exist_ok=True)
-    folder.chmod(0o755)
-
-
 def image(ctx: Context, path: str) -> dict[str, Any]:
     subject, record = open_result(path)
     if record.arch not in _PLATFORMS:
         raise RequestError(f"This result is for {record.arch}.", "Upgrade vllm-forge.")
     name = re.sub(r"[^\w.-]", "-", f"{record.target}-{subject.path.resolve().name}", flags=re.ASCII)
     tag, folder = _reference(ctx.settings.tag or f"vllm:{name}"), ctx.settings.out / "images" / name
-    _write(ctx, subject, record, tag, folder)
+    with engine.build_context(ctx, folder, "result") as draft:
+        text = _containerfile(ctx, record, tag, toolkit.wheel(draft / "toolkit"))
+        (draft / _FILE).write_text(text, encoding="utf-8")
+        for file in (manifest.FILE_NAME, record.lock.file, *(w.file for w in record.wheels)):
+            shutil.copyfile(subject.path / file, draft / "result" / file)
     found = engine.find(ctx, ctx.settings.engine or "auto")
     argv = [found or "docker", "build", "--file", str(folder / _FILE), "--tag", tag]
     argv += ["--platform", _PLATFORMS[record.arch], str(folder)]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import shutil
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +15,7 @@ from vllm_forge.errors import CheckError, HostError, RequestError, invalid_choic
 from vllm_forge.matrix import catalog
 from vllm_forge.serving import installation
 from vllm_forge.serving.installation import OURS
+from vllm_forge.store import files
 from vllm_forge.wheels import checks, manifest
 from vllm_forge.wheels.manifest import Manifest
 
@@ -76,9 +76,7 @@ def install(ctx: Context, path: str) -> dict[str, Any]:
             choice = python.choose(ctx, [record.requires.python])
             with ctx.stage("install") as stage:
                 for left in prefix.glob("*"):
-                    shutil.rmtree(
-                        left
-                    ) if left.is_dir() and not left.is_symlink() else left.unlink()
+                    files.remove(left)
                 (prefix / OURS).mkdir(parents=True)
                 (prefix / OURS / "unfinished").touch()
                 venv = _fill(ctx, subject, record, choice)

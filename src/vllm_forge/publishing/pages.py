@@ -13,7 +13,8 @@ import jinja2
 from packaging.utils import parse_wheel_filename
 
 from vllm_forge.matrix import catalog
-from vllm_forge.publishing.shelves import Entry, write
+from vllm_forge.publishing.shelves import Entry
+from vllm_forge.store.files import write
 from vllm_forge.wheels import checks
 from vllm_forge.wheels.wheel import read_wheel
 

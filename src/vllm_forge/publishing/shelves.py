@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +12,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from vllm_forge.errors import RequestError, first_problem
 from vllm_forge.store.digest import file_sha256, value_sha256
+from vllm_forge.store.files import write
 from vllm_forge.wheels import checks, manifest
 from vllm_forge.wheels.manifest import Manifest
 
@@ -60,17 +60,6 @@ class Entry:
     @property
     def wheels(self) -> dict[str, manifest.File]:
         return {f"{self.shelf}/files/{wheel.file}": wheel for wheel in self.record.wheels}
-
-
-def write(path: Path, content: str | bytes | Path) -> None:
-    """A server never sees half of it."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.draft")
-    if isinstance(content, Path):
-        shutil.copyfile(content, draft)
-    else:
-        draft.write_bytes(content if isinstance(content, bytes) else content.encode())
-    draft.replace(path)
 
 
 def read_ledger(root: Path) -> Ledger:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-import shutil
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -14,6 +13,7 @@ from functools import cached_property
 from pathlib import Path
 
 from vllm_forge.store import locks
+from vllm_forge.store.files import remove
 
 SCRATCH, UV, LOGS = "tmp", "uv", "logs"
 _OURS = re.compile(r"[0-9a-f]{20}(?=\.\w+$|$)")
@@ -23,13 +23,6 @@ _LOG = re.compile(r"\d{8}-\d{6}-(\d+)\.log")
 def use_lock(place: Path) -> Path:
     """Every run that uses `place` shares this lock. The file's date is that of the last use."""
     return place.with_name(place.name + ".use")
-
-
-def _delete(path: Path) -> None:
-    if path.is_dir() and not path.is_symlink():
-        shutil.rmtree(path)
-    else:
-        path.unlink(missing_ok=True)
 
 
 @dataclass(eq=False)
@@ -75,11 +68,11 @@ class Item:
             with self._unused():
                 if really:
                     trash = self.place.with_name(self.place.name + ".trash")
-                    _delete(trash)
+                    remove(trash)
                     if self.place.exists():
                         self.place.rename(trash)
                     for path in sorted(self._beside, key=lambda path: path.suffix == ".use"):
-                        _delete(path)
+                        remove(path)
         except BlockingIOError:
             return False
         return True
@@ -127,7 +120,7 @@ def trim(root: Path, max_age: float | None, max_size: int | None, *, really: boo
     outcome, done = Outcome(sum(sizes.values())), set()
     uv = next((item for item in items if item.kind == UV), None)
 
-    def remove(item: Item) -> bool:
+    def take(item: Item) -> bool:
         done.add(item)
         if not item.remove(really=really):
             outcome.in_use.append(item)
@@ -144,6 +137,6 @@ def trim(root: Path, max_age: float | None, max_size: int | None, *, really: boo
         if item in done or not (too_old or too_much or item.kind == SCRATCH):
             continue
         # Or uv's links to an environment's files would keep all of its space taken.
-        if remove(item) and uv and uv not in done and not uv.blocks.keys().isdisjoint(item.blocks):
-            remove(uv)
+        if take(item) and uv and uv not in done and not uv.blocks.keys().isdisjoint(item.blocks):
+            take(uv)
     return outcome

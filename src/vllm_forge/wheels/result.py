@@ -13,7 +13,7 @@ from xml.etree import ElementTree
 
 from vllm_forge.errors import RequestError
 from vllm_forge.host.resources import nearest_existing
-from vllm_forge.store import locks
+from vllm_forge.store import files, locks
 from vllm_forge.store.cache import Store
 from vllm_forge.wheels import checks, manifest
 from vllm_forge.wheels.checks import Check
@@ -59,9 +59,7 @@ def _write_reports(folder: Path, record: Manifest) -> None:
     sums |= {name: hashlib.sha256(text.encode()).hexdigest() for name, text in reports.items()}
     reports[SUMS_NAME] = "".join(f"{sha256}  {name}\n" for name, sha256 in sorted(sums.items()))
     for name, text in reports.items():
-        draft = folder / f".{name}.draft"
-        draft.write_text(text, encoding="utf-8")
-        draft.replace(folder / name)
+        files.write(folder / name, text)
 
 
 def _lock_for(store: Store, folder: Path) -> Path:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -15,6 +14,7 @@ from vllm_forge.backends.cpu import recipe
 from vllm_forge.context import Context, Failure
 from vllm_forge.envs import ccache
 from vllm_forge.envs.toolchain import Toolchain
+from vllm_forge.store import files
 from vllm_forge.store.digest import tree_sha256
 
 BUILD = "build"
@@ -29,10 +29,7 @@ def build_folder(ctx: Context, folder: Path) -> Iterator[None]:
         if damaged != []:
             unsafe = [path for pattern in _UNSAFE for path in (folder / BUILD).glob(pattern)]
             for path in (*unsafe, *(folder / name for name in damaged or ())):
-                if path.is_dir() and not path.is_symlink():
-                    shutil.rmtree(path)
-                else:
-                    path.unlink(missing_ok=True)
+                files.remove(path)
         yield
 
 
