@@ -78,9 +78,11 @@ def main() -> None:
     fit = json.loads(
         subprocess.check_output([*_TOOLKIT, "fit", model, f"--prefix={prefix}", "--json"])
     )
+    # Left alone, vLLM gives its worker nine tenths of all memory, and the machine may stall.
+    cache = f"--kv-cache-memory-bytes={fit['kv_cache_bytes']}"
     commands = {
         "serve": [*_TOOLKIT, "serve", model, f"--prefix={prefix}", port],
-        "vllm serve": [str(prefix / "bin/vllm"), "serve", model, "--host=127.0.0.1", port],
+        "vllm serve": [str(prefix / "bin/vllm"), "serve", model, "--host=127.0.0.1", port, cache],
     }
     runs: dict[str, list[dict[str, float]]] = {name: [] for name in commands}
     for _ in range(given.runs):
