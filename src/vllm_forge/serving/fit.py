@@ -11,10 +11,10 @@ from vllm_forge.host.resources import GIB, MIB
 from vllm_forge.serving.machine import Machine
 from vllm_forge.serving.model import BYTES, Model
 
-# Estimates. benchmarks/serve.py compares what they give with vLLM's own use.
-_FRONT_END = 1300 * MIB
+# Fitted to vLLM 0.35.0 on x86. benchmarks/serve.py compares what they give with its use.
+_FRONT_END = 1700 * MIB
 """The API server and the engine: Python and torch, twice."""
-_WORKER = 1100 * MIB
+_WORKER = 1250 * MIB
 _BATCH_TOKENS = 2048
 """What vLLM puts through the model at once."""
 
