@@ -13,12 +13,14 @@ import torch
 # Rows, and the weight's inputs and outputs: SmolLM2-135M's layers, and a 7B model's.
 SHAPES = [(1, 576, 192), (1, 576, 1536), (16, 576, 1536), (256, 576, 1536), (1, 4096, 4096)]
 SHAPES += [(128, 4096, 4096)]
+ROUNDS = 20
+"""A shared machine slows down for seconds on end, so each product counts at its best round."""
 
 
 def microseconds(call: Callable[[], object]) -> float:
     times: list[float] = []
     began = time.perf_counter()
-    while time.perf_counter() - began < 0.6:
+    while time.perf_counter() - began < 0.05:
         start = time.perf_counter()
         call()
         times.append(time.perf_counter() - start)
@@ -45,9 +47,11 @@ if __name__ == "__main__":
     current_platform.import_kernels()
     dtypes = [torch.float32, torch.int8]
     dtypes += [torch.bfloat16] if torch.cpu._is_avx512_supported() else []
-    found = {
-        f"{dtype} {'x'.join(map(str, shape))}, us": microseconds(product(dtype, *shape))
+    calls = {
+        f"{dtype} {'x'.join(map(str, shape))}, us": product(dtype, *shape)
         for dtype in dtypes
         for shape in SHAPES
     }
+    rounds = [{name: microseconds(call) for name, call in calls.items()} for _ in range(ROUNDS)]
+    found = {name: min(each[name] for each in rounds) for name in calls}
     Path(sys.argv[1]).write_text(json.dumps(found), encoding="utf-8")
