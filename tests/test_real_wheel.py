@@ -95,7 +95,7 @@ if "check_selection" in __import__("sys").argv[0]:
 
 def test_onednn_takes_nothing_from_the_release_inside_torch(smoke, tmp_path):
     trace = f"""
-if "check_kernels" in __import__("sys").argv[0]:
+if "check_selection" in __import__("sys").argv[0]:
     import subprocess, sys
     load = "import runpy, sys; runpy.run_path(sys.argv[1])['load']()"
     chooser = os.path.join(os.path.dirname(__file__), "_cpu_variant.py")
