@@ -1,12 +1,14 @@
 import dataclasses
+import functools
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 from hypothesis import settings as hypothesis_settings
-from support import results, tiny_vllm
+from support import installs, results, tiny_vllm
 from support.listed import listed_stack
 from support.loopback import Server
 from support.sources import FILES, PIN
@@ -25,6 +27,7 @@ from vllm_forge.sources import deps, listing, origin, tree
 from vllm_forge.store.download import download
 
 ROOT = Path(__file__).resolve().parents[1]
+REAL_RESULT = Path(os.environ.get("FORGE_TEST_RESULT", "")).absolute()
 # Read before the tests hide the user's settings from the code under test.
 USERS = settings.load({})
 MIRRORS = {
@@ -215,3 +218,33 @@ def either(request, forge):
     if request.param == "invoke":
         return runner(Path(sys.executable).with_name("invoke"), "--search-root", ROOT)
     return forge
+
+
+@pytest.fixture(scope="session")
+def real_prefix(tmp_path_factory):
+    """An installation of the real result, with the extra for speech."""
+    prefix = tmp_path_factory.mktemp("real") / "vllm-env"
+    env = os.environ | {"VLLM_FORGE_CACHE": str(USERS.cache), "VLLM_FORGE_TORCH_INDEX": "none"}
+    words = ("install", REAL_RESULT, "--prefix", prefix, "--extra", "audio")
+    subprocess.run([sys.executable, "-m", "vllm_forge", *words], env=env, check=True)
+    yield prefix
+    shutil.rmtree(prefix)
+
+
+@pytest.fixture
+def small_result(server, monkeypatch):
+    monkeypatch.setenv("VLLM_FORGE_INDEX_URL", f"{server.url}/simple")
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+    return functools.partial(installs.result, server)
+
+
+@pytest.fixture
+def install(forge):
+    def run(result, *words, code=0):
+        done = forge("install", result, *words)
+        assert done.returncode == code, done.stderr
+        if code == 0:
+            assert subprocess.check_output([installs.PREFIX / "bin/vllm"]) == b"served\n"
+        return done.stderr
+
+    return run

@@ -1,75 +1,80 @@
 import hashlib
 import json
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from support import models
+from support.models import ARCHITECTURES, AWQ, CONFIGS, LLAMA_8B
 
 from vllm_forge.backends.cpu.host import threads
 from vllm_forge.errors import RequestError
 from vllm_forge.host import numa
 from vllm_forge.host.numa import Node
-from vllm_forge.serving import model
+from vllm_forge.serving import formats, layouts, support
+from vllm_forge.serving.config import BYTES, Section, UnknownShape
 from vllm_forge.serving.fit import Overrides, choose
 from vllm_forge.serving.machine import Machine
+from vllm_forge.serving.model import Model, Weights
 
 GIB = 1 << 30
+SMOL = LLAMA_8B | {"hidden_size": 576, "num_hidden_layers": 30, "intermediate_size": 1536}
+SMOL |= {"num_attention_heads": 9, "num_key_value_heads": 3}
+SMOL |= {"vocab_size": 49152, "tie_word_embeddings": True}
 
 
-def config(kind, hidden, layers, heads, kv_heads, inner, vocabulary, **more):
-    return {
-        "model_type": kind,
-        "hidden_size": hidden,
-        "num_hidden_layers": layers,
-        "num_attention_heads": heads,
-        "num_key_value_heads": kv_heads,
-        "intermediate_size": inner,
-        "vocab_size": vocabulary,
-        "max_position_embeddings": 8192,
-        "torch_dtype": "bfloat16",
-    } | more
+def described(values, **changes):
+    config = Section(values)
+    layout, packed = replace(layouts.estimate(config), **changes), formats.of(config)
+    weights = packed.estimate(layout) if packed else Weights(layout.parameters)
+    return Model(layout, weights, config.dtype)
 
 
-SMOL = config("llama", 576, 30, 9, 3, 1536, 49152, tie_word_embeddings=True)
-LLAMA_8B = config("llama", 4096, 32, 32, 8, 14336, 128256)
-MIXTRAL = config("mixtral", 4096, 32, 32, 8, 14336, 32000, num_local_experts=8)
-LATENT = {"kv_lora_rank": 512, "q_lora_rank": 1536, "v_head_dim": 128}
-LATENT |= {"qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "tie_word_embeddings": False}
-EXPERTS = {"n_routed_experts": 256, "n_shared_experts": 1, "moe_intermediate_size": 2048}
-DEEPSEEK = config("deepseek_v3", 7168, 61, 128, 128, 18432, 129280, first_k_dense_replace=3)
-GPT2 = {"model_type": "gpt2", "n_embd": 768, "n_layer": 12, "n_head": 12, "vocab_size": 50257}
+def fitted(values, here, overrides=None, **changes):
+    config = Section(values)
+    usable = support.decide(config, formats.of(config), (), here, None, lambda _: None).dtypes
+    return choose(described(values, **changes), here, usable, overrides or Overrides())
+
+
+def test_each_formula_gives_the_true_sizes_and_other_layouts_get_none():
+    covered = set()
+    for name, config in CONFIGS.items():
+        kind, true = Section(config).text.word("model_type"), ARCHITECTURES[name]
+        if kind not in layouts.KNOWN or config["model_type"] == "llava":
+            with pytest.raises(UnknownShape):
+                layouts.estimate(Section(config))
+            continue
+        found = layouts.estimate(Section(config))
+        assert found.parameters == pytest.approx(true["parameters"], rel=0.01), name
+        assert found.kv_values == true["kv_values"], name
+        covered.add(kind)
+    assert covered == layouts.KNOWN.keys()
 
 
 @pytest.mark.parametrize(
-    ("given_config", "published", "kv_values"),
+    ("name", "changes", "true_bytes"),
     [
-        (SMOL, 134.5e6, 11520),
-        (LLAMA_8B, 8.03e9, 65536),
-        (MIXTRAL, 46.7e9, 65536),
-        (DEEPSEEK | LATENT | EXPERTS, 671e9, 61 * 576),
-        (GPT2, 124e6, 18432),
-        (
-            {"text_config": SMOL | {"layer_types": ["linear_attention", "full_attention"] * 15}},
-            134.5e6,
-            5760,
-        ),
+        ("qwen2-0_5b", AWQ, 458_314_496),
+        ("gpt-oss-20b", {"quantization_config": {"quant_method": "mxfp4"}}, 13_761_264_768),
+        ("llama-3-8b", {"quantize": "w8a8"}, 9_081_200_640),
     ],
 )
-def test_sizes_are_those_that_the_models_makers_give(given_config, published, kv_values):
-    found = model.describe(given_config)
-    assert (found.parameters, found.kv_values) == (pytest.approx(published, rel=0.01), kv_values)
+def test_only_the_quantised_parts_shrink(name, changes, true_bytes):
+    found = described(CONFIGS[name] | changes).weights.bytes_in("bfloat16")
+    assert found == pytest.approx(true_bytes, rel=0.01)
 
 
 def test_whole_numbers_may_have_a_point():
     pointed = {key: float(value) if type(value) is int else value for key, value in SMOL.items()}
-    assert model.describe(pointed) == model.describe(SMOL)
+    assert described(pointed) == described(SMOL)
 
 
 def machine(*gib, native=()):
     nodes = [Node(n, (2 * n, 2 * n + 1), size * GIB) for n, size in enumerate(gib)]
-    return Machine("it", False, native, tuple(model.BYTES), nodes, sum(gib) * GIB)
+    return Machine("it", False, native, tuple(BYTES), nodes, sum(gib) * GIB)
 
 
 @pytest.mark.parametrize(
@@ -80,13 +85,13 @@ def machine(*gib, native=()):
         ({}, machine(64, native=("bfloat16",)), "bfloat16", 1),
         ({}, machine(64, native=("float16",)), "float16", 1),
         ({"model_type": "gemma2"}, machine(64, native=("float16",)), "float32", 1),
-        ({"quantization_config": {"bits": 4}}, machine(12), "bfloat16", 1),
+        (AWQ, machine(12), "bfloat16", 1),
         ({}, machine(32, 32, 32), "float32", 2),
         (SMOL, machine(32, 32), "float32", 1),
     ],
 )
 def test_the_fastest_that_fits_is_chosen(changes, here, dtype, workers):
-    found = choose(model.describe(LLAMA_8B | changes), here)
+    found = fitted(LLAMA_8B | changes, here)
     assert (found.fits, found.dtype, len(found.nodes), found.context) == (
         True,
         dtype,
@@ -96,17 +101,34 @@ def test_the_fastest_that_fits_is_chosen(changes, here, dtype, workers):
 
 
 def test_what_does_not_fit_says_what_would():
-    sizes = model.describe(LLAMA_8B | {"max_position_embeddings": 1 << 20})
-    assert (choose(sizes, machine(12)).fits, choose(sizes, machine(12)).max_context) == (False, 0)
-    longest = choose(sizes, machine(24)).max_context
-    assert choose(sizes, machine(24), Overrides(context=longest)).fits
-    assert not choose(sizes, machine(24), Overrides(context=longest + 1)).fits
-    assert not choose(sizes, machine(24), Overrides(dtype="float32")).fits
+    long = LLAMA_8B | {"max_position_embeddings": 1 << 20}
+    assert (fitted(long, machine(12)).fits, fitted(long, machine(12)).max_context) == (False, 0)
+    longest = fitted(long, machine(24)).max_context
+    assert fitted(long, machine(24), Overrides(context=longest)).fits
+    assert not fitted(long, machine(24), Overrides(context=longest + 1)).fits
+    assert not fitted(long, machine(24), Overrides(dtype="float32")).fits
+    assert fitted(long, machine(24), chunked=False).max_context < longest
+
+
+def test_an_encoder_needs_no_cache_and_a_state_space_model_needs_its_states():
+    assert fitted(SMOL, machine(8), kv_values=0).kv_cache_bytes == 0
+    assert not fitted(SMOL, machine(1), kv_values=0).fits
+    assert fitted(SMOL, machine(8), kv_values=0, state_values=1000).kv_cache_bytes == 16 * 4000
+
+
+@pytest.mark.parametrize(
+    ("overrides", "bound"),
+    [(Overrides(workers=2), "0|1"), (Overrides(stages=2, replicas=2), "0|1|0|1")],
+)
+def test_workers_share_one_node(overrides, bound):
+    found = fitted(SMOL, machine(24), overrides)
+    assert (found.fits, found.free_bytes) == (True, 24 * GIB)
+    assert threads(found.nodes, None) == {"VLLM_CPU_OMP_THREADS_BIND": bound}
 
 
 @given(st.integers(1, 200), st.none() | st.integers(1, 8192))
 def test_what_fits_leaves_memory_free_and_holds_one_request(gib, context):
-    found = choose(model.describe(LLAMA_8B), machine(gib), Overrides(context=context))
+    found = fitted(LLAMA_8B, machine(gib), Overrides(context=context))
     if found.fits:
         assert found.peak_bytes <= 0.9 * gib * GIB
         assert found.kv_cache_bytes > found.context * found.kv_bytes_per_token
@@ -117,13 +139,13 @@ ANY = st.recursive(
     lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.text(max_size=3), inner),
     max_leaves=3,
 )
-KEYS = [*SMOL, *LATENT, *EXPERTS, "layer_types", "rope_scaling", "quantization_config", "head_dim"]
+KEYS = sorted({"layer_types", "rope_scaling", "quantize", *AWQ}.union(*CONFIGS.values()))
 
 
-@given(st.dictionaries(st.sampled_from(KEYS), ANY, max_size=3))
-def test_any_config_gives_sizes_or_a_clear_error(changes):
+@given(st.sampled_from(list(CONFIGS)), st.dictionaries(st.sampled_from(KEYS), ANY, max_size=3))
+def test_any_config_gives_sizes_or_a_clear_error(name, changes):
     with suppress(RequestError):
-        assert choose(model.describe(SMOL | changes), machine(8)).weights_bytes > 0
+        assert fitted(CONFIGS[name] | changes, machine(8)).weights_bytes > 0
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -133,15 +155,28 @@ def test_a_folder(either, encoding):
     found = json.loads(either("fit", "我的 model", "--dtype", "bfloat16", "--json").stdout)
     assert (found["kv_bytes_per_token"], found["remote_code"]) == (23040, True)
     assert found["weights_bytes"] == pytest.approx(269e6, rel=0.01)
+    assert (found["runs"], found["reason"], "weights_bytes" in found["estimated"]) == (
+        True,
+        None,
+        True,
+    )
 
 
 @pytest.mark.parametrize(
-    ("text", "named"), [("version https://git-lfs", "not JSON"), ("{}", "hidden_size")]
+    ("text", "named"), [("version https://git-lfs", "not JSON"), ("{}", "model_type")]
 )
 def test_a_bad_config_is_named(forge, text, named):
     Path("config.json").write_text(text)
     done = forge("fit", ".")
     assert (done.returncode, named in done.stderr) == (2, True)
+
+
+def test_an_unknown_layout_gets_only_what_its_checkpoint_says(forge):
+    folder = models.folder(CONFIGS["jamba-mini"] | {"dtype": "bfloat16"})
+    models.header(folder / "model.safetensors", {"all": ("BF16", GIB)})
+    done = forge("fit", folder)
+    assert (done.returncode, done.stdout) == (2, "")
+    assert all(part in done.stderr for part in ("'jamba'", "2.00 GiB", "Run `install`"))
 
 
 def test_a_model_on_modelscope(forge, server, monkeypatch, tmp_path):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from support.cann import write
-from test_fit import LLAMA_8B
+from support.models import LLAMA_8B
 
 pytestmark = pytest.mark.toolchain
 

@@ -1,6 +1,7 @@
 """What stands between a client and a server. test_real_serving.py probes a real vLLM."""
 
 import json
+import math
 import socket
 import threading
 from http.server import BaseHTTPRequestHandler
@@ -8,6 +9,9 @@ from pathlib import Path
 
 import pytest
 from support.loopback import Server
+
+from vllm_forge.serving import endpoint
+from vllm_forge.serving.probe import Probe
 
 
 class Garbled(BaseHTTPRequestHandler):
@@ -88,3 +92,77 @@ def test_each_check_fails_on_garbled_answers(probe, api):
 def test_what_is_no_address(forge, url):
     done = forge("probe", url)
     assert (done.returncode, "s3cret" in done.stderr) == (2, False)
+
+
+class OneKind(Garbled):
+    """Takes requests only at the paths in `routes`, each with the function that answers there."""
+
+    def do_POST(self):
+        body = self.rfile.read(int(self.headers["Content-Length"]))
+        self.server.requests.append(body)
+        if answer := self.server.routes.get(self.path):
+            sent = body if b"RIFF" in body else json.loads(body)
+            return self.answer(200, answer(sent, len(self.server.requests)))
+        return self.answer(404, {"detail": "Not Found"})
+
+
+def rows(key, value, listed="data"):
+    def answer(body, _):
+        texts = body.get("input") or body["documents"]
+        return {
+            listed: [{"index": n, key: value(t, len(texts))} for n, t in enumerate(texts)][::-1]
+        }
+
+    return answer
+
+
+def scores(value):
+    return rows("relevance_score", value, "results")
+
+
+KINDS = [
+    ("embeddings", "/v1/embeddings", rows("embedding", lambda text, _: [1, len(text)]), None),
+    ("embeddings", "/v1/embeddings", rows("embedding", lambda *_: [1, 2]), "same values"),
+    ("embeddings", "/v1/embeddings", rows("embedding", lambda *_: [math.nan]), "nan"),
+    ("embeddings", "/v1/embeddings", rows("embedding", lambda t, n: [len(t) * n]), "in a batch"),
+    ("reranking", "/v1/rerank", scores(lambda text, _: len(text)), None),
+    ("reranking", "/v1/rerank", scores(lambda *_: 0.5), "same values"),
+    ("classification", "/classify", rows("probs", lambda text, _: [1 / len(text)]), None),
+    ("classification", "/classify", rows("probs", lambda *_: [0.5, 0.5]), "same values"),
+    ("pooling", "/pooling", rows("data", lambda text, _: [[1, len(text)]]), None),
+    ("pooling", "/pooling", rows("data", lambda *_: []), "texts gave"),
+    ("speech", "/v1/audio/transcriptions", lambda *_: {"text": "Beep."}, None),
+    ("speech", "/v1/audio/transcriptions", lambda _, count: {"text": str(count)}, "and then"),
+]
+
+
+@pytest.mark.parametrize(("kind", "path", "answer", "fault"), KINDS)
+def test_each_kind_is_found_and_its_check_can_fail(forge, kind, path, answer, fault):
+    with Server(Path("api"), OneKind) as running:
+        running.routes[path] = answer
+        done = forge("probe", running.url, "--api-key", "right", "--json")
+    found = json.loads(done.stdout)
+    (_, check) = found["checks"]
+    assert (found["offers"], check["name"]) == ([kind], f"serve.{kind}")
+    assert (done.returncode, (fault or "") in (check["reason"] or "")) == (6 if fault else 0, True)
+
+
+@pytest.mark.parametrize(
+    ("counts", "sees", "status"), [(1, 1, "passed"), (1, 0, "failed"), (0, 0, None)]
+)
+def test_an_image_has_to_change_the_answer(counts, sees, status):
+    def chat(body, _):
+        said = str(body["messages"])
+        usage = {"prompt_tokens": 9 + counts * said.count("image/png")}
+        return {"choices": [{"logprobs": [hash(said) * sees]}], "usage": usage}
+
+    with Server(Path("api"), OneKind) as running:
+        running.routes["/v1/chat/completions"] = chat
+        found = Probe(endpoint.parse(running.url, None), "served").check_offered("vision")
+    assert [check.status for check in found] == ([status] if status else [])
+
+
+def test_a_server_that_takes_nothing_fails(probe):
+    with Server(Path("api"), OneKind) as running:
+        found = probe(running.url, "--api-key", "right")
+    assert (found["offers"], "answered 404" in found["checks"][1]["reason"]) == ([], True)

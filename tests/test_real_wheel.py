@@ -4,12 +4,12 @@ FORGE_TEST_RESULT=dist/cpu-x86/0.35.0+cpu.avx2-x86_64 pytest -m result -n 0
 """
 
 import json
-import os
 import re
 import shutil
 from pathlib import Path
 
 import pytest
+from conftest import REAL_RESULT as RESULT
 from support.wheels import repack
 
 from vllm_forge.backends.ascend.checks import TOLERANCE
@@ -21,7 +21,6 @@ from vllm_forge.wheels.wheel import open_wheel
 
 pytestmark = [pytest.mark.result, pytest.mark.usefixtures("users_cache")]
 
-RESULT = Path(os.environ.get("FORGE_TEST_RESULT", "")).absolute()
 KERNELS = "vllm/_C_AVX2.abi3.so"
 RUNNER = "vllm/v1/worker/cpu/standalone_model_runner.py"
 LOGITS = b"self.model.compute_logits(sample_hidden_states)"

@@ -1,7 +1,8 @@
 """Choose the packages of a lock in this folder anew: `uv run build_matrix/locks/relock.py FILE...`.
 
-A .toml lock is solved from its own `specs`, NAME-tools.txt from NAME-tools.in, and
-ascend-RELEASE-ARCH.txt from that stack's own requirements. `invoke lock` writes the runtime ones.
+A .toml lock is solved from its own `specs`, NAME-tools.txt from NAME-tools.in, extras.txt from
+the newest release's extras, and ascend-RELEASE-ARCH.txt from that stack's own requirements.
+`invoke lock` writes the runtime ones.
 
 The spec `NAME <0` keeps a package out. The Pythons keep out ICU, which sqlite3 would load: it needs
 a newer libstdc++ than the host's, and torch's CPU build has loaded the host's by then.
@@ -13,11 +14,14 @@ from pathlib import Path
 import tomli_w
 
 from vllm_forge import pipeline, settings
+from vllm_forge.backends.cpu import metadata
 from vllm_forge.cli.terminal import Plain
 from vllm_forge.commands.build import open_job
 from vllm_forge.context import Context
-from vllm_forge.envs import conda, python, runtime, uv
+from vllm_forge.envs import conda, extras, python, runtime, uv
 from vllm_forge.matrix import catalog
+
+TESTED_EXTRAS = ("audio", "bench")
 
 
 def context(**flags: str) -> Context:
@@ -34,6 +38,13 @@ def relock(path: Path) -> str:
         wanted = path.with_suffix(".in").read_text(encoding="utf-8").split()
         rules = uv.Rules(excluded=["numpy"])  # the tests have to use that of vLLM's own lock
         return uv.resolve(ctx, wanted, oldest, runtime.uv_platform(platform), rules=rules)
+    if path.stem == "extras":
+        ctx = context(target="cpu-x86", isa="avx2")
+        job, newest = open_job(ctx)[1], python.provide(ctx, python.choose(ctx, ["3.12"]))
+        made = metadata.make(ctx, job.inputs.plan, job.patch(job.fetch())["vllm"], newest)
+        path.write_text("", encoding="utf-8")  # or its pins would be preferred
+        wanted = extras.choose(TESTED_EXTRAS, made.extras)
+        return extras.lock(ctx, wanted, made.lock, newest, job.inputs.plan.platform)
     _, release, arch = path.stem.split("-")
     path.unlink(missing_ok=True)  # or its pins would be preferred
     ctx = context(target="ascend-910b", vllm=release, arch=arch, kernels="prebuilt")

@@ -28,7 +28,7 @@ FILE_NAME = "vllm-forge.toml"
 PREFIX = "VLLM_FORGE_"
 FLAT = "flat+"
 """Marks a torch index that is one page of links."""
-REPEATABLE = ("patch", "plugin_patch", "dep")
+REPEATABLE = ("patch", "plugin_patch", "dep", "extra")
 VENDOR_INDEXES = {"ascend_index": "torch-npu"}
 """Each setting for a hardware maker's index, with the package by which a lock shows its need."""
 
@@ -252,6 +252,12 @@ class Settings(BaseModel):
     other_host: bool = _option(
         "install", "Install for another machine: do not check this one's CPU or NPU.", False
     )
+    extra: tuple[str, ...] = _option(
+        "install image bundle", "An optional part of vLLM, such as audio or bench. Repeatable.", ()
+    )
+    upgrade: bool = _option(
+        "install", "Replace the build in --prefix with this one, whether newer or older.", False
+    )
     hub: Literal["huggingface", "modelscope"] | None = _option(
         _MODELS, "Where a model's name is looked up: huggingface or modelscope."
     )
@@ -260,6 +266,9 @@ class Settings(BaseModel):
     )
     context: PositiveInt | None = _option(
         _MODELS, "The longest request, in tokens. Default: the longest that fits."
+    )
+    compile: Literal["auto", "on", "off"] = _option(
+        _MODELS, "Whether vLLM compiles the model: auto, on or off. On a CPU, auto is off.", "auto"
     )
     host: str = _option("serve", "The address to listen on. Default: 127.0.0.1.", "127.0.0.1")
     port: Port = _option("serve", "The port to listen on. Default: 8000.", 8000)
@@ -295,6 +304,10 @@ class Settings(BaseModel):
     model_endpoint: Url | None = None
     proxy: Annotated[str, AfterValidator(_proxy)] | None = None
     ca_bundle: UserPath | None = None
+
+    @property
+    def extras(self) -> list[str]:
+        return sorted(set(re.findall(r"[^,\s]+", ",".join(self.extra).lower())))
 
     @property
     def case_patterns(self) -> list[str]:

@@ -6,6 +6,8 @@ import re
 import shutil
 from collections.abc import Iterable
 from dataclasses import dataclass
+from email import message_from_string
+from email.message import Message
 from importlib.metadata import Distribution
 from pathlib import Path
 from typing import Any
@@ -31,6 +33,10 @@ _EXTRA = re.compile(r"""(?:^|(?P<own>.*) and )extra == "(?P<extra>[^"]+)"$""")
 class Upstream:
     distribution: Distribution
     files: frozenset[str]
+
+    @property
+    def metadata(self) -> Message:
+        return message_from_string(self.distribution.read_text("METADATA") or "")
 
 
 def _apart_from_kernels(ctx: Context, source: Source) -> str:
@@ -89,6 +95,15 @@ def requirements(texts: Iterable[str], rules: RequirementRules) -> dict[str, lis
             extra = found["extra"]
         groups.setdefault(extra, []).append(str(requirement))
     return groups
+
+
+def links(distribution: Distribution, rules: RequirementRules) -> dict[str, tuple[str, ...]]:
+    """Of the requirements that we drop, those that name a wheel by its address."""
+    found: dict[str, tuple[str, ...]] = {}
+    for each in map(Requirement, distribution.requires or ()):
+        if (name := canonicalize_name(each.name)) in rules.drop and str(each.url).endswith(".whl"):
+            found[name] = (*found.get(name, ()), str(each))
+    return found
 
 
 def project_table(

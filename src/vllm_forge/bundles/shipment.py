@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from vllm_forge.envs import python
+from vllm_forge.envs.extras import Extras
 from vllm_forge.matrix.schema import CondaLock, Platform
 from vllm_forge.sources import deps
 
@@ -25,6 +26,8 @@ class Shipment:
     """Those that come from their pins."""
     fixed_options: dict[str, str]
     """Options that the other machine must not choose anew."""
+    extras: Extras = field(default_factory=dict)
+    """Those that its result offers."""
     not_included: Sequence[str] = ()
     further_locks: Sequence[str] = ()
     """Of what the checks install beside the packages of `lock`."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from urllib.parse import unquote
 
 from packaging import tags
 from packaging.utils import parse_wheel_filename
@@ -63,6 +64,9 @@ def fetch(ctx: Context, lock: str, python: str, arch: str, glibc: str) -> list[P
         )
 
     def get(name: str) -> Path:
+        if url := pins[name].url:
+            file = unquote(url.rpartition("/")[2])
+            return download(ctx.store, file, pins[name].hashes, lambda: url, heed_interruption)
         best = choose(name)
         hashes = best.sha256 or pins[name].hashes
         return download(ctx.store, best.name, hashes, lambda: best.url, heed_interruption)

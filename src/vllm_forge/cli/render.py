@@ -130,7 +130,11 @@ def doctor(result: Result) -> Iterator[str]:
 
 def install(result: Result) -> Iterator[str]:
     prefix = shlex.quote(_near(result["prefix"]))
-    yield f"{prefix} has vLLM {result['version']}. Next: vllm-forge serve MODEL --prefix {prefix}"
+    if not result["version"]:
+        yield f"{prefix} has the dependencies. Next: vllm-forge install PATH --prefix {prefix}"
+        return
+    held = f"vLLM {result['version']}" + "".join(f", with {name}" for name in result["extras"])
+    yield f"{prefix} has {held}. Next: vllm-forge serve MODEL --prefix {prefix}"
 
 
 def _gib(size: int) -> str:
@@ -138,19 +142,28 @@ def _gib(size: int) -> str:
 
 
 def fit(result: Result) -> Iterator[str]:
+    def mark(key: str) -> str:
+        return " (an estimate)" if key in result["estimated"] else ""
+
+    yield _row("kind", result["kind"])
     yield _row("dtype", f"{result['dtype']}, with the {result['kernels']} kernels")
-    yield _row("weights", f"{_gib(result['weights_bytes'])}, {result['parameters']:,} parameters")
-    each = f"{result['kv_bytes_per_token']:,} bytes a token"
+    weights = _gib(result["weights_bytes"]) + mark("weights_bytes")
+    yield _row("weights", f"{weights}, {result['parameters']:,} parameters")
+    each = f"{result['kv_bytes_per_token']:,} bytes a token{mark('kv_bytes_per_token')}"
     yield _row("KV cache", f"{_gib(result['kv_cache_bytes'])}, at {each}")
     yield _row(
         "context", f"{result['max_context']:,} of the model's {result['model_max_context']:,}"
     )
-    yield _row("memory", f"{_gib(result['peak_bytes'])} of {_gib(result['free_bytes'])} free")
+    yield _row("memory", f"about {_gib(result['peak_bytes'])} of {_gib(result['free_bytes'])} free")
     nodes = ", ".join(str(node["number"]) for node in result["nodes"])
     yield _row("workers", f"{result['tensor_parallel_size']}, on node {nodes}")
     code = "it has some; vLLM needs it unless it knows the architecture"
     yield _row("remote code", code if result["remote_code"] else "none")
-    yield "It fits." if result["fits"] else "It does not fit."
+    if result["runs"] is False:
+        yield f"It does not run. {result['reason']}"
+    else:
+        yield "It fits." if result["fits"] else "It does not fit."
+        yield from filter(None, [result["reason"]])
 
 
 def serve(result: Result) -> Iterator[str]:
@@ -159,8 +172,9 @@ def serve(result: Result) -> Iterator[str]:
 
 def probe(result: Result) -> Iterator[str]:
     yield from checks(result)
-    speed = f"{result['tokens_per_second']} tokens a second"
-    yield f"{result['model']!r} at {result['url']}: {speed} for one request"
+    speed = result["tokens_per_second"]
+    measured = f"; {speed} tokens a second for one request" if speed else ""
+    yield f"{result['model']!r} at {result['url']}: {', '.join(result['offers'])}{measured}"
 
 
 def image(result: Result) -> Iterator[str]:

@@ -56,12 +56,14 @@ TASKS = {
     ),
     "doctor": Task("Check this host, and name what to build for it.", "doctor"),
     "install": Task(
-        "Make a new environment from a result, with the compiler that serving needs.",
+        "Make, repair or upgrade an environment that serves with a result.",
         "install",
         "path",
     ),
     "fit": Task(
-        "Work out a model's memory, dtype and longest context on this host.", "fit", "model"
+        "Work out whether a model runs on this host, and its memory, dtype and context.",
+        "fit",
+        "model",
     ),
     "serve": Task(
         "Run the installed vLLM with the settings that fit. Its own options follow --.",

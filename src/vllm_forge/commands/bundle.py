@@ -7,6 +7,7 @@ import tarfile
 import tempfile
 import zlib
 from contextlib import suppress
+from dataclasses import replace
 from importlib.metadata import distributions, version
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ from vllm_forge.bundles import contents, toolkit, wheels
 from vllm_forge.bundles.inputs import Inputs
 from vllm_forge.bundles.shipment import Shipment
 from vllm_forge.context import Context, Failure
-from vllm_forge.envs import conda, python, uv
+from vllm_forge.envs import conda, extras, python, uv
 from vllm_forge.errors import HostError, RequestError
 from vllm_forge.host.resources import nearest_existing
 from vllm_forge.matrix import catalog
@@ -88,6 +89,7 @@ def _options(ctx: Context, wanted: Shipment, inputs: Inputs) -> dict[str, Any]:
     names = contents.OPTIONS - set(REPEATABLE) - {"source"}
     given = ctx.settings.model_dump(include=names, exclude_defaults=True)
     files = {name: row if name in REPEATABLE else row[0] for name, row in inputs.options.items()}
+    given |= {"extra": list(ctx.settings.extras)} if ctx.settings.extras else {}
     return given | wanted.fixed_options | {"python": wanted.python.minor} | files
 
 
@@ -116,6 +118,9 @@ def bundle(ctx: Context) -> dict[str, Any]:
         inputs = Inputs(top, contents.HERE)
         with ctx.stage("lock") as stage:
             wanted = backend.shipment(ctx, inputs)
+            if chosen := extras.choose(ctx.settings.extras, wanted.extras):
+                more = extras.lock(ctx, chosen, wanted.lock, wanted.python, wanted.platform)
+                wanted = replace(wanted, further_locks=[*wanted.further_locks, more])
             not_included = (*wanted.not_included, "models; the checks make their own")
             stage.summary = f"{len(uv.pins(wanted.lock))} dependencies"
         with ctx.stage("fetch") as stage:

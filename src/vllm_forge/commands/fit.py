@@ -2,20 +2,29 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
 from vllm_forge import backends
 from vllm_forge.context import Context
 from vllm_forge.errors import HostError
-from vllm_forge.serving import hubs, installation, model
-from vllm_forge.serving.fit import Fit, Overrides, choose
+from vllm_forge.host.resources import GIB
+from vllm_forge.serving import ask_vllm, hubs, installation, launch
+from vllm_forge.serving.assessment import Assessment
+from vllm_forge.serving.config import UnknownShape
+from vllm_forge.serving.fit import choose
+from vllm_forge.serving.installation import Installation
 from vllm_forge.serving.machine import Machine
 from vllm_forge.wheels.manifest import Manifest
 
 
-def describe(found: Fit) -> dict[str, Any]:
-    return asdict(found) | {"tensor_parallel_size": len(found.nodes)}
+def verdict(judged: Assessment) -> dict[str, Any]:
+    found = judged.support
+    return {
+        "runs": found.runs,
+        "reason": f"{found.reason} {found.advice}".strip() if found.reason else None,
+    }
 
 
 def machine(ctx: Context, installed: Manifest | None) -> Machine:
@@ -25,15 +34,56 @@ def machine(ctx: Context, installed: Manifest | None) -> Machine:
     raise HostError("None of vLLM's kernels runs on this host.", "`doctor` says why.")
 
 
-def fit(ctx: Context, name: str) -> dict[str, Any]:
-    sizes = model.read(hubs.locate(ctx, name).config)
-    installed = installation.find(ctx.settings.prefix)
+def assess(
+    ctx: Context, name: str, installed: Installation | None, further: Sequence[str] = ()
+) -> Assessment:
+    """`further` are options of `vllm serve`."""
+    given = launch.theirs(further)
+    place = hubs.locate(ctx, name, given.revision)
     here = machine(ctx, installed.record if installed else None)
-    found = choose(sizes, here, Overrides(ctx.settings.dtype, ctx.settings.context))
-    return describe(found) | {
-        "model": name,
-        "kernels": here.name,
-        "parameters": sizes.parameters,
-        "model_max_context": sizes.max_context,
-        "remote_code": sizes.remote_code,
-    }
+    chosen = launch.overrides(ctx, given, here)
+
+    def ask(dtype: str) -> ask_vllm.Answer:
+        assert installed is not None
+        backend, env = backends.for_result(installed.record), launch.environment(ctx, installed)
+        try:
+            backend.check_hardware(ctx, installed.record)
+            env = backend.server_environment(ctx, installed.venv, (), env)
+        except HostError as error:
+            return ask_vllm.Answer(unknown=error.message)
+        words = (
+            [f"--dtype={dtype}", "--enforce-eager"] if not chosen.compiles else [f"--dtype={dtype}"]
+        )
+        return ask_vllm.ask(ctx, installed, env, place, [*words, *further])
+
+    return Assessment(ctx, place, here, installed, ask, chosen.dtype, launch.features(given))
+
+
+def fit(ctx: Context, name: str) -> dict[str, Any]:
+    judged = assess(ctx, name, installation.find(ctx.settings.prefix))
+    here, chosen = judged.machine, launch.overrides(ctx, launch.theirs(()), judged.machine)
+    try:
+        model = judged.model
+    except UnknownShape as error:
+        if judged.stored:
+            size = judged.stored.bytes_in(judged.config.dtype) / GIB
+            error.message += f" Its weights alone take {size:.2f} GiB as they are stored."
+        if judged.support.runs is False:
+            error.message += f"\n{judged.support.reason}"
+            error.advice = judged.support.advice
+            error.report = verdict(judged)
+        raise
+    found = choose(model, here, judged.support.dtypes, chosen)
+    return (
+        asdict(found)
+        | verdict(judged)
+        | {
+            "model": name,
+            "kind": model.layout.kind,
+            "kernels": here.name,
+            "parameters": model.layout.parameters,
+            "model_max_context": model.layout.max_context,
+            "remote_code": "auto_map" in judged.config.values,
+            "estimated": model.estimated,
+        }
+    )

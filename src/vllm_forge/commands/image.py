@@ -14,10 +14,13 @@ from vllm_forge import backends, data
 from vllm_forge.bundles import engine, toolkit
 from vllm_forge.bundles.folder import build_context
 from vllm_forge.context import Context
+from vllm_forge.envs import python
 from vllm_forge.errors import RequestError
 from vllm_forge.matrix import catalog
 from vllm_forge.matrix.schema import DataFile
+from vllm_forge.serving import packages
 from vllm_forge.settings import mirrors
+from vllm_forge.store import files
 from vllm_forge.wheels import manifest
 from vllm_forge.wheels.artifact import open_result
 from vllm_forge.wheels.manifest import Manifest
@@ -25,6 +28,11 @@ from vllm_forge.wheels.manifest import Manifest
 _RECIPE = data.RECIPES / "image"
 _FILE = "Containerfile"
 _PLATFORMS = {"x86_64": "linux/amd64", "aarch64": "linux/arm64"}
+_INSTALL = (
+    *("sh", "-c", 'VLLM_FORGE_CACHE=/forge/cache "$@" && rm -rf /forge/cache', "sh"),
+    *("/opt/forge/bin/vllm-forge", "install"),
+)
+"""The cache goes in the same step, so no layer holds it. The shell does not read the arguments."""
 
 
 class _Recipe(DataFile):
@@ -44,14 +52,15 @@ def _containerfile(ctx: Context, record: Manifest, tag: str, wheel: Path) -> str
     index = ["--index-url", mirrors()[mirror]["index_url"]] if mirror else []
     # The exec form, which no shell reads.
     pip = ["/opt/forge/bin/pip", "install", "--no-cache-dir", *index, f"toolkit/{wheel.name}"]
-    install = ["/opt/forge/bin/vllm-forge", "install", "result", "--prefix=/opt/vllm"]
-    install += ["--env=conda", "--other-host", *([f"--mirror={mirror}"] if mirror else [])]
+    options = ["--prefix=/opt/vllm", "--env=conda", "--other-host"]
+    options += [f"--mirror={mirror}"] if mirror else []
     return Template((_RECIPE / f"{_FILE}.in").read_text(encoding="utf-8")).substitute(
         title=json.dumps(f"vLLM {record.version} for {record.target}"),
         tag=tag,
         base=_reference(ctx.settings.base or base or recipe.base),
         toolkit=json.dumps(pip),
-        install=json.dumps(install),
+        dependencies=json.dumps([*_INSTALL, "dependencies", *options]),
+        install=json.dumps([*_INSTALL, "result", *options]),
     )
 
 
@@ -63,13 +72,17 @@ def image(ctx: Context, path: str) -> dict[str, Any]:
         r"[^\w.-]", "-", f"{record.target}-{artifact.path.resolve().name}", flags=re.ASCII
     )
     tag, folder = _reference(ctx.settings.tag or f"vllm:{name}"), ctx.settings.out / "images" / name
+    minor = record.requires.python
+    wanted = packages.of(ctx, artifact, lambda: python.provide(ctx, python.choose(ctx, [minor])))
     with build_context(ctx, folder, "result") as draft:
+        files.write(draft / "dependencies" / packages.FILE_NAME, wanted.model_dump_json(indent=2))
         text = _containerfile(ctx, record, tag, toolkit.wheel(draft / "toolkit"))
         (draft / _FILE).write_text(text, encoding="utf-8")
         for file in (manifest.FILE_NAME, record.lock.file, *(w.file for w in record.wheels)):
             shutil.copyfile(artifact.path / file, draft / "result" / file)
     found = engine.find(ctx, ctx.settings.engine or "auto")
     argv = [found or "docker", "build", "--file", str(folder / _FILE), "--tag", tag]
+    argv += ["--format", "docker"] if found == "podman" else []  # OCI's has no health check
     argv += ["--platform", _PLATFORMS[record.arch], str(folder)]
     if found:
         engine.build(ctx, argv)

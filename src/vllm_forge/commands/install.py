@@ -1,22 +1,23 @@
-"""`install`: an environment from a result, made anew, finished or repaired."""
+"""`install`: an environment from a result, made anew, finished, upgraded or repaired."""
 
 from __future__ import annotations
 
 import os
 import re
-from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+from packaging.utils import parse_wheel_filename
+
 from vllm_forge import backends
 from vllm_forge.bundles import contents
-from vllm_forge.context import Context, Failure
-from vllm_forge.envs import python, runtime, toolchain, uv
-from vllm_forge.errors import CheckError, RequestError, invalid_choice
-from vllm_forge.matrix import catalog
-from vllm_forge.matrix.schema import Platform
-from vllm_forge.serving import installation, repair
-from vllm_forge.serving.installation import OURS
+from vllm_forge.context import Context
+from vllm_forge.envs import python, records, uv
+from vllm_forge.errors import RequestError, invalid_choice
+from vllm_forge.serving import filling, installation, packages, repair
+from vllm_forge.serving.changeover import Changeover
+from vllm_forge.serving.installation import OURS, Installation
+from vllm_forge.serving.packages import Packages
 from vllm_forge.store import files
 from vllm_forge.wheels import checks, manifest
 from vllm_forge.wheels.artifact import Artifact, open_result
@@ -26,114 +27,152 @@ _UNFINISHED = f"{OURS}/unfinished"
 """It names the packages that the attempts so far may have installed."""
 
 
-def _is_there(prefix: Path, record: Manifest) -> bool:
-    """Raises unless `prefix` has this result, is empty, or holds an unfinished attempt."""
+def _finished(prefix: Path) -> Installation | None:
+    """Raises unless `prefix` is empty, or holds an installation or an unfinished attempt."""
     if found := installation.find(prefix):
-        if (found.record.wheels, found.record.lock) == (record.wheels, record.lock):
-            return True
-        raise RequestError(
-            f"{prefix} already holds another build, {found.record.version}.",
-            "Delete it, or choose another --prefix.",
-        )
+        return found
     held = [path for path in prefix.glob("*") if path.name != OURS or not path.is_dir()]
     held += prefix.glob(f"{OURS}/*")
     if prefix.is_file() or (held and not (prefix / _UNFINISHED).is_file()):
         raise RequestError(f"{prefix} exists and is not empty.", "Choose another --prefix.")
-    return False
+    return None
 
 
-def _platform(record: Manifest) -> Platform:
-    return catalog.platforms()[record.arch].with_lock_for(record.requires.lock_glibc)
-
-
-def _create(ctx: Context, choice: python.Choice) -> uv.Venv:
-    """uv would overwrite the files that people add their own lines to."""
-    prefix = ctx.settings.prefix
-    interpreter = python.provide(ctx, choice, prefix / OURS / "python")
-    editable = [*prefix.glob(".gitignore"), *prefix.glob("bin/activate*")]
-    kept = {path: text for path in editable if path.is_file() and (text := path.read_bytes())}
-    try:
-        return uv.create(ctx, interpreter, prefix, "--allow-existing")
-    finally:
-        for path, text in kept.items():
-            path.write_bytes(text)
-
-
-def _fill(
-    ctx: Context, venv: uv.Venv, artifact: Artifact, record: Manifest, packages: Collection[str]
-) -> None:
-    platform = _platform(record)
-    if pins := [pin.text for name, pin in uv.pins(artifact.lock).items() if name in packages]:
-        options = ["--python-platform", runtime.uv_platform(platform), "--compile-bytecode"]
-        label = f"vLLM's {len(pins)} dependencies"
-        uv.install_intact(ctx, venv.python, venv.site_packages, "".join(pins), label, options)
-    for wheel in (wheel for wheel in artifact.wheels if wheel.name in packages):
-        failure = Failure(CheckError, f"{wheel.path.name} does not install.", "Run `audit` on it.")
-        uv.install_wheel(ctx, venv.python, wheel.path, failure, ["--compile-bytecode"])
-    if record.requires.cxx_compiler:
-        gcc = toolchain.prepare(ctx, platform, venv.root / OURS / "toolchain")
-        # So that a plain `vllm serve` finds them too, once the environment is activated.
-        for name, tool in {"g++": gcc.tool("g++"), "openssl": gcc.prefix / "bin/openssl"}.items():
-            if not os.path.lexists(venv.bin / name):
-                (venv.bin / name).symlink_to(tool)
-    if packages and not ctx.settings.other_host:
+def _check_loads(ctx: Context, venv: uv.Venv, record: Manifest) -> None:
+    if not ctx.settings.other_host:
         backends.for_result(record).check_installed(ctx, venv)
 
 
-def _make(ctx: Context, artifact: Artifact, record: Manifest, choice: python.Choice) -> None:
-    prefix, packages = ctx.settings.prefix, repair.versions(artifact)
-    (prefix / OURS).mkdir(parents=True, exist_ok=True)
-    (unfinished := prefix / _UNFINISHED).touch()
-    tried = {f"{name}=={version}" for name, version in packages.items()}
-    tried.update(unfinished.read_text(encoding="utf-8", errors="replace").splitlines())
-    files.write(unfinished, "\n".join(sorted(tried)))
-    repair.undo(ctx, prefix, tried, packages)
-    _fill(ctx, _create(ctx, choice), artifact, record, packages)
-    files.write(prefix / OURS / manifest.FILE_NAME, record.model_dump_json(indent=2))
-    unfinished.unlink()
+def _installed_by_us(before: Installation | None) -> dict[str, str]:
+    """The versions of its wheels."""
+    names = (parse_wheel_filename(wheel.file) for wheel in (before.record.wheels if before else ()))
+    return {name: str(version) for name, version, *_ in names}
 
 
-def _verify(ctx: Context, artifact: Artifact, record: Manifest) -> None:
+def _change(
+    ctx: Context, wanted: Packages, artifact: Artifact | None, before: Installation | None
+) -> None:
+    """Without `artifact`, the dependencies go in, and the installation stays unfinished."""
+    prefix, wheels = ctx.settings.prefix, artifact.wheels if artifact else []
+    record, venv = artifact and artifact.record, uv.Venv(prefix)
+    locked = {name: pin.version for name, pin in wanted.pins.items()}
+    versions = locked | {wheel.name: str(wheel.version) for wheel in wheels}
+    ours = {f"{name}=={version}" for name, version in _installed_by_us(before).items()}
+    if earlier := packages.read(prefix / OURS):
+        ours.update(f"{name}=={pin.version}" for name, pin in earlier.pins.items())
+    if (unfinished := prefix / _UNFINISHED).exists() and not before:
+        ours.update(unfinished.read_text(encoding="utf-8", errors="replace").splitlines())
+    same = [w.name for w in wheels if before and manifest.File.of(w.path) in before.record.wheels]
+    change = Changeover(ctx, wanted.python, locked, wheels, ours, bool(before), same)
+    staying = change.staying()
+    coming = versions.keys() - staying
+    if before:  # whatever can fail without touching it comes first
+        repair.refuse_replaced(venv, _installed_by_us(before))
+        infos = (info for site in change.leaving(staying).values() for info in site.values())
+        repair.refuse_links(prefix, (path for info in infos for path in records.files_of(info)))
+        filling.download(ctx, wanted, coming)
+
+    ours.update(f"{name}=={version}" for name, version in versions.items())
+    files.write(unfinished, "\n".join(sorted(ours)))
+    (prefix / OURS / manifest.FILE_NAME).unlink(missing_ok=True)
+    files.write(prefix / OURS / packages.FILE_NAME, wanted.model_dump_json(indent=2))
+    change.take_out(staying)
+    if not (before and filling.has_python(venv, wanted.python)):
+        venv = filling.create(ctx, wanted.python)
+    filling.fill(ctx, venv, wanted, wheels, coming)
+    change.restore_dates()
+    filling.compile_modules(ctx, venv, coming if before else versions)
+    if record:
+        _check_loads(ctx, venv, record)
+        files.write(prefix / OURS / manifest.FILE_NAME, record.model_dump_json(indent=2))
+        unfinished.unlink()
+
+
+def _verify(ctx: Context, wanted: Packages, artifact: Artifact, record: Manifest) -> None:
     """Install again whatever is damaged."""
-    prefix, minor = ctx.settings.prefix, record.requires.python
+    prefix, minor = ctx.settings.prefix, wanted.python
     venv, own = uv.Venv(prefix), prefix / OURS / "python"
     if venv.python.resolve().is_relative_to(own.resolve()):
         python.provide(ctx, python.Choice("conda", minor, None), own)
-    needed = (venv.python, prefix / "pyvenv.cfg")
-    whole = all(path.is_file() and path.stat().st_size for path in needed)
-    if not (whole and (prefix / f"lib/python{minor}/site-packages").is_dir()):
+    if not filling.has_python(venv, minor):
         ctx.reporter.warn(f"repairing {prefix}: its Python is missing or damaged")
-        _create(ctx, python.choose(ctx, [minor]))
-    _fill(ctx, venv, artifact, record, repair.take_out_damaged(ctx, venv, artifact))
+        filling.create(ctx, minor)
+    locked = {name: pin.version for name, pin in wanted.pins.items()}
+    lacking = repair.take_out_damaged(ctx, venv, locked, artifact.wheels)
+    filling.fill(ctx, venv, wanted, artifact.wheels, lacking)
+    if lacking:
+        filling.compile_modules(ctx, venv, lacking)
+        _check_loads(ctx, venv, record)
+    if wanted != packages.read(prefix / OURS) and os.access(prefix / OURS, os.W_OK):
+        files.write(prefix / OURS / packages.FILE_NAME, wanted.model_dump_json(indent=2))
+
+
+def _check_host(ctx: Context, record: Manifest) -> None:
+    installation.check_system(ctx, record)
+    if not ctx.settings.other_host:
+        backends.for_result(record).check_hardware(ctx, record)
+    if ctx.settings.python not in (None, record.requires.python):
+        raise invalid_choice(
+            "Python for this result", ctx.settings.python, [record.requires.python]
+        )
+    for check in checks.failed(record.checks):
+        ctx.reporter.warn(f"this result failed {check.name} on {check.cpu}")
+
+
+def _from_result(ctx: Context, artifact: Artifact, record: Manifest) -> None:
+    prefix = ctx.settings.prefix
+    before, earlier = _finished(prefix), packages.read(prefix / OURS)
+    is_same = before and (before.record.wheels, before.record.lock) == (record.wheels, record.lock)
+    if before and not (is_same or ctx.settings.upgrade):
+        raise RequestError(
+            f"{prefix} already holds another build, {before.record.version}.",
+            "Add --upgrade to replace that, or choose another --prefix.",
+        )
+    wanted = packages.of(
+        ctx, artifact, lambda: filling.any_python(ctx, record.requires.python), earlier
+    )
+    if not earlier or earlier.result:
+        wanted = wanted.model_copy(update={"result": str(artifact.path)})
+    is_whole = is_same and wanted.extras_lock == (earlier.extras_lock if earlier else "")
+    with ctx.stage("verify" if is_whole else "upgrade" if before else "install") as stage:
+        if is_whole:
+            _verify(ctx, wanted, artifact, record)
+        else:
+            if not before:
+                python.choose(ctx, [wanted.python])  # if there is none, nothing is written
+            _change(ctx, wanted, artifact, before)
+        stage.summary = f"vLLM {record.version}"
+
+
+def _dependencies(ctx: Context, wanted: Packages) -> dict[str, Any]:
+    """The first half of an image's installation, for a layer that outlives the wheel."""
+    prefix = ctx.settings.prefix
+    with ctx.store.locked(ctx.store.place("results", prefix.resolve())), ctx.stage("install"):
+        if _finished(prefix):
+            raise RequestError(f"{prefix} already holds a build.", "Name a result folder.")
+        _change(ctx, wanted, None, None)
+    nothing = dict.fromkeys(("target", "version", "compiler"))
+    return nothing | {
+        "prefix": str(prefix),
+        "python": str(uv.Venv(prefix).python),
+        "extras": list(wanted.extras),
+    }
 
 
 def install(ctx: Context, path: str) -> dict[str, Any]:
-    artifact, record = open_result(path)
-    settings, prefix = ctx.settings, ctx.settings.prefix
+    prefix = ctx.settings.prefix
     if re.search(r"[\s:]", str(prefix)):
         raise RequestError(
             f"{prefix} has a space or a colon, at which LD_PRELOAD would split it.",
             "Choose another --prefix.",
         )
-    backend = backends.for_result(record)
-    installation.check_system(ctx, record)
-    if not settings.other_host:
-        backend.check_hardware(ctx, record)
-    if settings.python not in (None, record.requires.python):
-        raise invalid_choice("Python for this result", settings.python, [record.requires.python])
-    for check in checks.failed(record.checks):
-        ctx.reporter.warn(f"this result failed {check.name} on {check.cpu}")
-    contents.use(ctx)
+    if not Path(path, manifest.FILE_NAME).exists() and (alone := packages.read(Path(path))):
+        return _dependencies(ctx, alone)
+    artifact, record = open_result(path)
+    _check_host(ctx, record)
+    ctx = ctx.with_settings(extra=contents.use(ctx).settings.extra)
     with ctx.store.locked(ctx.store.place("results", prefix.resolve())):
-        if _is_there(prefix, record):
-            with ctx.stage("verify") as stage:
-                _verify(ctx, artifact, record)
-                stage.summary = f"vLLM {record.version}"
-        else:
-            choice = python.choose(ctx, [record.requires.python])
-            with ctx.stage("install") as stage:
-                _make(ctx, artifact, record, choice)
-                stage.summary = f"vLLM {record.version}"
+        _from_result(ctx, artifact, record)
     done = installation.find(prefix)
     assert done is not None
     return {
@@ -142,4 +181,5 @@ def install(ctx: Context, path: str) -> dict[str, Any]:
         "version": record.version,
         "python": str(done.venv.python),
         "compiler": done.compiler and str(done.compiler),
+        "extras": list(done.packages.extras) if done.packages else [],
     }

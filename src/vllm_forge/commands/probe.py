@@ -8,7 +8,7 @@ from typing import Any
 from vllm_forge.context import Context
 from vllm_forge.errors import CheckError, RequestError
 from vllm_forge.serving import endpoint
-from vllm_forge.serving.probe import PARTS, Probe
+from vllm_forge.serving.probe import Probe
 from vllm_forge.wheels import checks
 from vllm_forge.wheels.checks import Check
 
@@ -30,9 +30,9 @@ def probe(ctx: Context, url: str) -> dict[str, Any]:
         report = {"url": server.base, "problem": found.kind, "checks": [failed]}
         raise CheckError(found.message, found.advice, report=report) from found
     asking = Probe(server, model, SECONDS)
-    done = [Check(name=_HEALTH, status="passed"), *map(asking.check, PARTS)]
-    result = {"url": server.base, "model": model, "problem": None, **asking.speed}
-    result["checks"] = [check.model_dump() for check in done]  # type: ignore[assignment]
+    done = [Check(name=_HEALTH, status="passed"), *asking.check_all()]
+    result: dict[str, Any] = {"url": server.base, "model": model, "problem": None, **asking.speed}
+    result |= {"offers": asking.offers, "checks": [check.model_dump() for check in done]}
     if bad := checks.failed(done):
         lines = "".join(f"\n{check.name}: {check.reason}" for check in bad)
         raise CheckError(

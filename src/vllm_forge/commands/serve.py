@@ -9,20 +9,19 @@ import sys
 import threading
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from vllm_forge import backends, diagnose, process
-from vllm_forge.commands.fit import describe, machine
+from vllm_forge.commands.fit import assess, verdict
 from vllm_forge.context import Context, explain
 from vllm_forge.errors import HostError, RequestError
-from vllm_forge.host.resources import GIB
-from vllm_forge.serving import fit, hubs, installation, launch, model
+from vllm_forge.serving import first_request, installation, launch, sizing
 from vllm_forge.serving.installation import Installation
-from vllm_forge.serving.machine import Machine
 from vllm_forge.settings import flag
 
-_READY = "Application startup complete"
+_LISTENING = "Application startup complete"
 
 
 def _installed(ctx: Context) -> Installation:
@@ -50,76 +49,69 @@ def _check_address(ctx: Context, host: str, port: int, given: Namespace) -> None
         ctx.reporter.warn(f"anyone who reaches {host} can use this server; set VLLM_API_KEY")
 
 
-def _fit(ctx: Context, place: hubs.Place, here: Machine, given: Namespace) -> fit.Fit | None:
-    if given.config or given.quantization:
-        ctx.reporter.note("vLLM will choose the sizes, because --config or --quantization is given")
-        return None
-    try:
-        sizes = model.read(place.config)
-    except model.UnknownShape as error:
-        ctx.reporter.warn(f"{error.message} vLLM's own settings apply.")
-        return None
-    if sizes.remote_code and not given.trust_remote_code:
-        ctx.reporter.warn("this model has code of its own; if vLLM asks for it, read it first")
-    found = fit.choose(sizes, here, launch.overrides(ctx, given))
-    if not found.fits and not given.pipeline_parallel_size:
-        shorter = f"--context {found.max_context}, " if found.max_context else ""
-        raise HostError(
-            f"{place.name} does not fit: in {found.dtype} it takes {found.peak_bytes / GIB:.1f} "
-            f"GiB, {found.weights_bytes / GIB:.1f} of them weights, and "
-            f"{found.free_bytes / GIB:.1f} are free, of which a tenth is kept spare.",
-            f"Use {shorter}a smaller or a quantised model, or free some memory.",
-            report={"fit": describe(found)},
-        )
-    ctx.reporter.note(
-        f"{found.dtype}, a context of {found.context}, about {found.peak_bytes / GIB:.1f} GiB"
+def _stopped(child: process.Child, what: str) -> HostError:
+    cause = diagnose.first_error(child.lines)
+    return HostError(
+        f"{what}\n{explain(child)}" if cause.rule or not child.stopped else what,
+        cause.rule.fix if cause.rule else "Its output is above.",
+        report={"findings": [cause.describe()] if cause.rule else []},
     )
-    return found
 
 
 def serve(ctx: Context, name: str, further: Sequence[str]) -> Iterator[dict[str, Any]]:
-    """Yields once the server answers, and ends when it does."""
+    """Yields once the server has answered a request, and ends when the server does."""
     given, installed = launch.theirs(further), _installed(ctx)
     host, port = given.host or ctx.settings.host, given.port or ctx.settings.port
     if not given.uds:
         _check_address(ctx, host, port, given)
-    place = hubs.locate(ctx, name, given.revision)
-    here = machine(ctx, installed.record)
-    found = _fit(ctx, place, here, given)
+    judged = assess(ctx, name, installed, further)
+    if judged.support.runs is False:
+        raise HostError(
+            judged.support.reason or "", judged.support.advice, report={"fit": verdict(judged)}
+        )
+    sized = sizing.decide(judged, given)
     served = (given.served_model_name or [name])[0]
-    options: dict[str, object] = {"host": host, "port": port, "served_model_name": served}
-    nodes = []
-    if found:
-        options |= launch.options(found, given, here.has_own_memory)
-        nodes = found.nodes if options.get("tensor_parallel_size") == len(found.nodes) else []
-    else:
-        explicit = {"dtype": ctx.settings.dtype, "max_model_len": ctx.settings.context}
-        options |= {option: value for option, value in explicit.items() if value}
+    options = {"host": host, "port": port, "served_model_name": served} | sized.options
     ours = [f"{flag(k)}={value}" for k, value in options.items() if getattr(given, k) is None]
-    argv = [str(installed.venv.bin / "vllm"), "serve", place.for_vllm(ctx), *ours]
+    env = launch.environment(ctx, installed)
+    if not launch.compiles(ctx, given, judged.machine):
+        ours += [] if given.enforce_eager else ["--enforce-eager"]
+        # Even then, vLLM compiles parts of its sampler when a request first needs them.
+        # With TORCH_COMPILE_DISABLE, those parts would raise an error.
+        env.setdefault("TORCHDYNAMO_DISABLE", "1")
+    env = backends.for_result(installed.record).server_environment(
+        ctx, installed.venv, sized.nodes, env
+    )
+    argv = [str(installed.venv.bin / "vllm"), "serve", judged.place.for_vllm(ctx), *ours]
     shown = {"0.0.0.0": "127.0.0.1", "::": "[::1]"}.get(host, f"[{host}]" if ":" in host else host)
     url = f"{'https' if given.ssl_certfile else 'http'}://{shown}:{port}/v1"
-    ready = threading.Event()
+    listening, failure = threading.Event(), None
 
     def relay(line: str) -> None:
         print(line, file=sys.stderr, flush=True)
-        if _READY in line:
-            ready.set()
+        if _LISTENING in line:
+            listening.set()
 
-    backend = backends.for_result(installed.record)
-    env = backend.server_environment(ctx, installed.venv, nodes, launch.environment(ctx, installed))
     # No log of ours: a server's would grow without end, and `further` may hold a key.
     nowhere = process.Log(Path(os.devnull))
     with process.start([*argv, *further], nowhere, env=env, on_line=relay) as child:
-        while not ready.wait(0.2) and child.process.poll() is None:
+        while not listening.wait(0.2) and child.process.poll() is None:
             pass
-        if ready.is_set():
-            yield {"url": url, "model": served, "command": argv, "fit": found and describe(found)}
-        child.process.wait()
+        if listening.is_set():
+            key = (given.api_key or [env.get("VLLM_API_KEY")])[0]
+            failure = first_request.send(ctx, url, key, given, served, sized.kind)
+            if not failure:
+                found = sized.fit and asdict(sized.fit) | verdict(judged)
+                yield {
+                    "url": url,
+                    "model": served,
+                    "kind": sized.kind,
+                    "command": argv,
+                    "fit": found,
+                }
+        if not failure:
+            child.process.wait()
+    if failure:
+        raise _stopped(child, f"vLLM started, but did not answer its first request: {failure}")
     if not child.ok:
-        cause = diagnose.first_error(child.lines)
-        raise HostError(
-            f"vLLM stopped.\n{explain(child)}",
-            cause.rule.fix if cause.rule else "Its output is above.",
-            report={"findings": [cause.describe()] if cause.rule else []},
-        )
+        raise _stopped(child, "vLLM stopped.")

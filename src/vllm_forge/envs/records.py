@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import base64
 import csv
-import glob
 import zipfile
 from collections import defaultdict
 from collections.abc import Collection, Iterable
@@ -93,10 +92,19 @@ def files_of(info: Path) -> list[Path]:
     return [info.parent / name for name in _listed(info)]
 
 
-def uninstall(info: Path, prefix: Path) -> None:
+def also_in(info: Path, wheel: Path) -> list[Path]:
+    """Its files that `wheel` has with the same content."""
+    shipped = _shipped(wheel)
+    rows = _listed(info).items()
+    return [info.parent / name for name, digest in rows if digest and shipped.get(name) == digest]
+
+
+def uninstall(info: Path, prefix: Path, spared: Collection[Path] = ()) -> None:
     """Only the files that it lists. uv refuses a package that is damaged or half installed."""
-    listed = [path for path in files_of(info) if info not in path.parents]
-    for module in [path for path in listed if path.suffix == ".py"]:
-        listed += module.parent.glob(f"__pycache__/{glob.escape(module.stem)}.*.pyc")
-    files.remove_listed(listed, prefix)
+    listed = [path for path in files_of(info) if not str(path).startswith(f"{info}/")]
+    modules = {path for path in listed if path.suffix == ".py" and path not in spared}
+    for folder in {module.parent for module in modules}:
+        compiled = folder.glob("__pycache__/*.pyc")
+        listed += (p for p in compiled if folder / f"{p.name.partition('.')[0]}.py" in modules)
+    files.remove_listed((path for path in listed if path not in spared), prefix)
     files.remove(info)

@@ -15,6 +15,7 @@ from vllm_forge import process
 from vllm_forge.context import Context
 from vllm_forge.envs import uv
 from vllm_forge.envs.python import Python
+from vllm_forge.matrix import catalog
 from vllm_forge.matrix.schema import Platform, Release
 
 
@@ -45,14 +46,15 @@ def lock(
     release: Release,
     tested: Path | None,
 ) -> str:
-    """`wanted`, resolved without what `release` lists as too new for the lock's glibc."""
+    """`wanted`, without what a CPU never loads, or `release` lists as too new for the glibc."""
     too_new = release.too_new_for(platform.lock_glibc)
     requirements = [t for t in wanted if canonicalize_name(Requirement(t).name) not in too_new]
     preferred = tested_pins(ctx, tested)
-    inputs = [sorted(requirements), python.version, uv_platform(platform), preferred]
+    rules = uv.Rules(excluded=catalog.defaults().never_loaded)
+    inputs = [sorted(requirements), python.version, uv_platform(platform), preferred, rules]
 
     def make(folder: Path) -> None:
-        text = uv.resolve(ctx, requirements, python, uv_platform(platform), preferred)
+        text = uv.resolve(ctx, requirements, python, uv_platform(platform), preferred, rules)
         (folder / "requirements.lock").write_text(text, encoding="utf-8")
 
     folder = ctx.store.entry("locks", [*inputs, uv.torch_index(ctx)], make)

@@ -12,7 +12,7 @@ from urllib.parse import unquote, urlsplit
 
 import tomli_w
 from packaging.requirements import Requirement
-from packaging.utils import canonicalize_name
+from packaging.utils import canonicalize_name, parse_wheel_filename
 from uv import find_uv_bin
 
 from vllm_forge import indexes, process
@@ -27,7 +27,9 @@ TORCH_FAMILY = ("torch", "torchaudio", "torchcodec", "torchvision")
 """These are compiled against one another, so they come from one index."""
 
 _CPU_LABEL = "+cpu"
-_PIN = re.compile(r"^([A-Za-z0-9][\w.-]*)===?([^\s;\\]+).*(?:\n[ \t]+--hash=.*)*", re.MULTILINE)
+_PIN = re.compile(
+    r"^([A-Za-z0-9][\w.-]*)(?:===?([^\s;\\]+)| @ (\S+\.whl)).*(?:\n[ \t]+--hash=.*)*", re.MULTILINE
+)
 _NOT_INSTALLED = re.compile(r"Failed to install: \S+ \(([\w.-]+)==")
 
 
@@ -35,15 +37,25 @@ _NOT_INSTALLED = re.compile(r"Failed to install: \S+ \(([\w.-]+)==")
 class Pin:
     version: str
     text: str
+    url: str | None = None
+    """Of a wheel that no index has."""
 
     @property
     def hashes(self) -> list[str]:
         return re.findall(r"--hash=sha256:(\w+)", self.text)
 
 
+def version_at(url: str) -> str:
+    """That of the wheel at this address."""
+    return str(parse_wheel_filename(unquote(urlsplit(url).path.rpartition("/")[2]))[1])
+
+
 def pins(lock: str) -> dict[str, Pin]:
     """The entries of a hashed requirements file, by package name."""
-    return {canonicalize_name(m[1]): Pin(m[2], m[0] + "\n") for m in _PIN.finditer(lock)}
+    found = _PIN.finditer(lock)
+    return {
+        canonicalize_name(m[1]): Pin(m[2] or version_at(m[3]), m[0] + "\n", m[3]) for m in found
+    }
 
 
 def has_cpu_torch(lock: str) -> bool:
@@ -216,6 +228,7 @@ class Rules:
 
     overrides: Sequence[str] = ()
     excluded: Sequence[str] = ()
+    constraints: Sequence[str] = ()
     vendor_index: str | None = None
     from_vendor: Sequence[str] = ()
     """The packages that come from `vendor_index`."""
@@ -270,6 +283,7 @@ def resolve(
         "pyproject.toml": tomli_w.dumps({"project": project, "tool": {"uv": table}}),
         "overrides.txt": "\n".join(rules.overrides),
         "excludes.txt": "\n".join(rules.excluded),
+        "constraints.txt": "\n".join(rules.constraints),
         "lock.txt": preferred,
     }
     with ctx.store.scratch() as scratch:
@@ -279,6 +293,7 @@ def resolve(
         args: process.Argv = [
             *("pip", "compile", "pyproject.toml", "--output-file", "lock.txt", "--quiet"),
             *("--overrides", "overrides.txt", "--excludes", "excludes.txt", "--directory", scratch),
+            *("--constraints", "constraints.txt"),
             *("--generate-hashes", "--no-header", "--no-annotate", "--only-binary", ":all:"),
             *("--python", python.executable, "--python-platform", platform),
             *_from_bundle(ctx),

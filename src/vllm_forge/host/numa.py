@@ -19,6 +19,13 @@ class Node:
     free: int
 
 
+def split(node: Node, count: int) -> list[Node]:
+    """Equal shares of it. With fewer cores than shares, a core is in several."""
+    each = max(1, len(node.cores) // count)
+    starts = (share * each % len(node.cores) for share in range(count))
+    return [Node(node.number, node.cores[at : at + each], node.free // count) for at in starts]
+
+
 def parse_list(text: str) -> list[int]:
     """Linux's way of writing CPUs, such as 0-3,8."""
     spans = re.findall(r"([0-9]{1,5})(?:-([0-9]{1,5}))?", text)

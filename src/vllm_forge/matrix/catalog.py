@@ -108,6 +108,11 @@ def test_tools_lock() -> Path:
     return lock_file("test-tools.txt")
 
 
+def extras_lock() -> Path:
+    """The versions that vLLM's extras were tested with. `install` prefers these."""
+    return lock_file("extras.txt")
+
+
 def tested_lock(kind: str, release: str, arch: str) -> Path:
     """The runtime dependencies that a listed release was tested with. A build prefers these."""
     return data.LOCKS / f"{kind}-{release}-{arch}.txt"

@@ -20,6 +20,8 @@ class DataFile(Data):
 
 class Defaults(DataFile):
     default_python: str
+    extras: tuple[str, ...]
+    never_loaded: tuple[str, ...]
     losses: dict[str, str]
     licences: dict[str, str]
 

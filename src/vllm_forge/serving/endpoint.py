@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urlsplit
@@ -26,11 +26,22 @@ class Problem(Exception):
         self.kind, self.message, self.advice = kind, message, advice
 
 
+@dataclass(frozen=True)
+class Upload:
+    """A request's body as a form with one file."""
+
+    fields: dict[str, Any]
+    file: tuple[str, bytes, str]
+    """Its name, content and type."""
+
+
 @dataclass
 class Endpoint:
     base: str
     """Ends in /v1."""
     key: str | None
+    direct: Callable[[Limits], Adapter] | None = None
+    """Makes the adapter for a server that is our own child. No proxy is used for that."""
 
     def request(
         self, path: str, body: object = None, *, seconds: float, most: int = _MOST_BYTES
@@ -44,21 +55,24 @@ class Endpoint:
             request.headers["Authorization"] = f"Bearer {self.key}"
             return request
 
+        sent: dict[str, Any] = {"json": body}
+        if isinstance(body, Upload):
+            sent = {"data": body.fields, "files": {"file": body.file}}
         with requests.Session() as session:
             local = re.fullmatch(r"localhost|127\.[\d.]+|::1", urlsplit(self.base).hostname or "")
-            session.trust_env = not local  # a proxy cannot reach our loopback
+            session.trust_env = not (local or self.direct)  # a proxy cannot reach our loopback
             for scheme in ("http://", "https://"):
-                session.mount(scheme, Adapter(Limits(most)))
+                session.mount(scheme, (self.direct or Adapter)(Limits(most)))
             try:
                 return session.request(
                     "GET" if body is None else "POST",
                     f"{self.base}/{path}",
-                    json=body,
                     headers=HEADERS | {"Accept-Encoding": "identity"},
                     auth=sign if self.key else None,
                     timeout=(_CONNECT_SECONDS, seconds),
                     allow_redirects=False,
                     stream=True,
+                    **sent,
                 )
             except Exceeded as error:
                 raise requests.ReadTimeout(error.message) from error
@@ -76,7 +90,11 @@ def parse(url: str, key: str | None) -> Endpoint:
             "That is not an http or https address without a password.",
             "Write it as http://127.0.0.1:8000, and give a key in VLLM_API_KEY.",
         )
-    path = re.sub(r"/v1(/models|(/chat)?/completions)?$", "", parts.path.rstrip("/"))
+    path = re.sub(
+        r"/v1(/models|(/chat)?/completions|/embeddings|/rerank|/audio/\w+)?$",
+        "",
+        parts.path.rstrip("/"),
+    )
     return Endpoint(f"{parts.scheme}://{parts.netloc}{path}/v1", key)
 
 

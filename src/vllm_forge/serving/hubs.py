@@ -9,18 +9,24 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal, TypeVar
 
 from vllm_forge.context import Context
 from vllm_forge.errors import DownloadError, RequestError
+from vllm_forge.serving import checkpoint
+from vllm_forge.serving.checkpoint import Checkpoint, Tensor
+from vllm_forge.serving.formats import MODELSLIM
 from vllm_forge.settings import mirrors
 from vllm_forge.store.download import NETWORK_ADVICE
 
 CONFIG = "config.json"
 _OTHER_FORMATS = ["*.gguf", "*.onnx", "*.onnx_data", "*.h5", "*.msgpack", "original/*"]
+_DESCRIPTIONS = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 CONFIG_SECONDS = 300.0
 _NOTE_SECONDS = 20
+Answer = TypeVar("Answer")
 
 
 def hugging_face_variables(ctx: Context) -> dict[str, str]:
@@ -32,22 +38,20 @@ def hugging_face_variables(ctx: Context) -> dict[str, str]:
     return env
 
 
-def _from_hugging_face(ctx: Context, name: str, revision: str | None) -> Path:
-    from huggingface_hub import errors, hf_hub_download
+def _hugging_face(ctx: Context) -> Any:
+    from huggingface_hub import HfApi
 
     env = hugging_face_variables(ctx)
+    token = False if "HF_HUB_DISABLE_IMPLICIT_TOKEN" in env else None
+    return HfApi(endpoint=env.get("HF_ENDPOINT"), token=token, library_name="vllm-forge")
+
+
+def _from_hugging_face(ctx: Context, name: str, revision: str | None) -> Path:
+    from huggingface_hub import errors
+
+    options = {"revision": revision, "local_files_only": ctx.store.offline}
     try:
-        return Path(
-            hf_hub_download(
-                name,
-                CONFIG,
-                revision=revision,
-                library_name="vllm-forge",
-                endpoint=env.get("HF_ENDPOINT"),
-                token=False if "HF_HUB_DISABLE_IMPLICIT_TOKEN" in env else None,
-                local_files_only=ctx.store.offline,
-            )
-        )
+        return Path(_hugging_face(ctx).hf_hub_download(name, CONFIG, **options))
     except errors.GatedRepoError as error:
         advice = "Accept its terms on its page, and set HF_TOKEN."
         raise DownloadError(f"{name} is a gated model.", advice) from error
@@ -61,7 +65,25 @@ def _from_hugging_face(ctx: Context, name: str, revision: str | None) -> Path:
         raise DownloadError(f"Could not get {name}: {error}", NETWORK_ADVICE) from error
 
 
-def _from_modelscope(ctx: Context, name: str, revision: str | None, only: str | None) -> Path:
+def _headers_on_hugging_face(ctx: Context, name: str, revision: str | None) -> Checkpoint:
+    """Only the start of each file is fetched. A model may have no such files."""
+    from huggingface_hub import errors
+
+    try:
+        found = _hugging_face(ctx).get_safetensors_metadata(name, revision=revision)
+    except (errors.NotASafetensorsRepoError, errors.SafetensorsParsingError):
+        return Checkpoint({})
+    except Exception as error:  # the classes depend on the client's HTTP library
+        ctx.reporter.warn(f"could not read the safetensors headers of {name}: {error}")
+        return Checkpoint({})
+    files = found.files_metadata.values()
+    tensors = (item for file in files for item in file.tensors.items())
+    return Checkpoint(
+        {key: Tensor.model_validate(each, from_attributes=True) for key, each in tensors}
+    )
+
+
+def _from_modelscope(ctx: Context, name: str, revision: str | None, only: list[str] | None) -> Path:
     from modelscope_hub import HubApi, errors
 
     try:
@@ -69,7 +91,7 @@ def _from_modelscope(ctx: Context, name: str, revision: str | None, only: str | 
             name,
             "model",
             revision=revision,
-            allow_patterns=[only] if only else None,
+            allow_patterns=only,
             ignore_patterns=_OTHER_FORMATS,
             local_files_only=ctx.store.offline,
         )
@@ -83,13 +105,13 @@ def _from_modelscope(ctx: Context, name: str, revision: str | None, only: str | 
         raise DownloadError(f"Could not get {name}: {error}", NETWORK_ADVICE) from error
 
 
-def _in_time(ctx: Context, name: str, get_config: Callable[[], Path]) -> Path:
+def _in_time(ctx: Context, what: str, get: Callable[[], Answer]) -> Answer:
     """A hub's client waits for as long as a server asks it to, or keeps sending."""
-    answer: Future[Path] = Future()
+    answer: Future[Answer] = Future()
 
     def work() -> None:
         try:
-            answer.set_result(get_config())
+            answer.set_result(get())
         except BaseException as error:
             answer.set_exception(error)
 
@@ -98,10 +120,10 @@ def _in_time(ctx: Context, name: str, get_config: Callable[[], Path]) -> Path:
     while not wait([answer], min(_NOTE_SECONDS, deadline - time.monotonic())).done:
         if time.monotonic() >= deadline:
             raise DownloadError(
-                f"The hub did not send the {CONFIG} of {name} in {CONFIG_SECONDS:.0f} seconds.",
+                f"The hub did not send {what} in {CONFIG_SECONDS:.0f} seconds.",
                 "Run the same command later, or try another mirror.",
             )
-        ctx.reporter.note(f"waiting for the {CONFIG} of {name}")
+        ctx.reporter.note(f"waiting for {what}")
     return answer.result()
 
 
@@ -112,16 +134,33 @@ class Place:
     config: Path
     revision: str | None
 
+    @property
+    def without_weights(self) -> str:
+        """The name under which vLLM finds all that describes the model."""
+        return self.name if self.hub == "huggingface" else str(self.config.parent)
+
+    @property
+    def modelslim(self) -> Path | None:
+        return next(self.config.parent.glob(MODELSLIM), None)
+
+    def checkpoint(self, ctx: Context) -> Checkpoint:
+        here = checkpoint.in_folder(self.config.parent)
+        if here.tensors or self.hub != "huggingface" or ctx.store.offline:
+            return here
+        ask = partial(_headers_on_hugging_face, ctx, self.name, self.revision)
+        there = _in_time(ctx, f"the safetensors headers of {self.name}", ask)
+        return there if there.tensors else here
+
     def for_vllm(self, ctx: Context) -> str:
         """vLLM downloads from Hugging Face itself, but its lock has no client for ModelScope."""
         if self.hub == "modelscope":
             ctx.reporter.note(f"getting {self.name}")
             return str(_from_modelscope(ctx, self.name, self.revision, None))
-        return str(self.config.parent) if self.hub == "folder" else self.name
+        return self.without_weights
 
 
 def locate(ctx: Context, name: str, revision: str | None = None) -> Place:
-    """Of a model on a hub, only the config is downloaded."""
+    """Of a model on a hub, no weights are downloaded."""
     path = Path(os.path.expanduser(name)).absolute()  # noqa: PTH111
     if (config := path if path.name == CONFIG else path / CONFIG).is_file():
         return Place(name, "folder", config, None)
@@ -131,10 +170,13 @@ def locate(ctx: Context, name: str, revision: str | None = None) -> Place:
             "Name such a folder, or a model on a hub, such as owner/model.",
         )
     vllms_own = os.environ.get("VLLM_USE_MODELSCOPE", "").lower() in ("1", "true")
+    what = f"the {CONFIG} of {name}"
     if (ctx.settings.hub or ("modelscope" if vllms_own else "")) != "modelscope":
-        config = _in_time(ctx, name, lambda: _from_hugging_face(ctx, name, revision))
+        config = _in_time(ctx, what, lambda: _from_hugging_face(ctx, name, revision))
         return Place(name, "huggingface", config, revision)
-    config = _in_time(ctx, name, lambda: _from_modelscope(ctx, name, revision, CONFIG)) / CONFIG
+    config = (
+        _in_time(ctx, what, lambda: _from_modelscope(ctx, name, revision, _DESCRIPTIONS)) / CONFIG
+    )
     if not config.is_file():
         raise DownloadError(f"{name} on ModelScope has no {CONFIG}.", "Check the name.")
     return Place(name, "modelscope", config, revision)

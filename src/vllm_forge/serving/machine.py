@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from vllm_forge.host.numa import Node
+from vllm_forge.wheels.manifest import Ability
 
 
 @dataclass(frozen=True)
@@ -20,3 +22,9 @@ class Machine:
     """With devices, one for each."""
     free: int
     """Of all nodes together, within a cgroup's limit."""
+    abilities: Mapping[str, Ability] = field(default_factory=dict)
+    """What its kernels run on this host. Of anything that is not here, we do not know."""
+    elsewhere: Mapping[str, str] = field(default_factory=dict)
+    """For an ability that it lacks, a sentence that says which other kernels have it."""
+    enabled_by: Mapping[str, str] = field(default_factory=dict)
+    """For an ability that it lacks, the extra that brings it."""

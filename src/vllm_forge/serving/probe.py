@@ -5,32 +5,22 @@ from __future__ import annotations
 import json
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import requests
 
-from vllm_forge.redaction import redact
+from vllm_forge.serving import client
+from vllm_forge.serving.client import TEXTS, Client, Mismatch, NoChatTemplate, NotOffered
 from vllm_forge.serving.endpoint import Endpoint
-from vllm_forge.store.limits import Exceeded
-from vllm_forge.wheels.checks import Check
+from vllm_forge.wheels.checks import Check, failed
 
-_SECONDS = 900
-"""The first request of a kind compiles its part of the sampler."""
-_STREAM_BYTES = 1 << 18
-"""Over ten times what the tokens that we ask for take."""
 _PROMPT = "1, 2, 3, 4, 5, 6,"
 """Its continuation is so plain that other people's requests in the batch do not change it."""
-_TOKENS, _TIMED_TOKENS = 8, 64
-PARTS = ("completion", "logprobs", "sampling", "chat", "streaming")
-
-
-class Mismatch(Exception):
-    """The server gave a wrong answer."""
-
-
-class _NotRun(Exception):
-    pass
+_TIMED_TOKENS = 64
+_GENERATION = ("completion", "logprobs", "sampling", "chat", "streaming")
+_NOISE = 0.05
+"""How far a text's values may move, against their size, when it is sent with other texts."""
 
 
 def _lines(response: requests.Response) -> Iterator[bytes]:
@@ -45,30 +35,30 @@ def _lines(response: requests.Response) -> Iterator[bytes]:
     yield bytes(line)
 
 
-class Probe:
+def _agree(ask: Callable[[Sequence[str]], list[list[float]]]) -> list[list[float]]:
+    """Each text must give values of its own, whatever is sent with it. Returns those values."""
+    together, alone = ask(TEXTS), [ask([text])[0] for text in TEXTS]
+    if len(together) != len(TEXTS) or not all(
+        row and all(map(math.isfinite, row)) for row in together
+    ):
+        raise Mismatch(f"{len(TEXTS)} texts gave {str(together)[:80]}")
+    if alone[0] == alone[1]:
+        raise Mismatch("two different texts gave the same values")
+    for one, other in zip(together, alone, strict=True):
+        if not math.dist(one, other) <= _NOISE * max(1, math.hypot(*other)):
+            raise Mismatch(f"a text gave {str(other)[:60]} alone, and {str(one)[:60]} in a batch")
+    return together
+
+
+class Probe(Client):
     def __init__(self, endpoint: Endpoint, model: str, seconds: float = math.inf) -> None:
         """All its checks together have `seconds`."""
-        self._endpoint, self._model = endpoint, model
-        self._deadline, self._gave_up = time.monotonic() + seconds, False
-        self._late = f"the checks did not finish in {seconds:.0f} seconds"
+        super().__init__(endpoint, model, seconds)
+        self._gave_up = False
+        self.offers: list[str] = []
         self.speed: dict[str, float | None] = dict.fromkeys(
             ("tokens_per_second", "first_token_seconds")
         )
-
-    def post(self, path: str, **body: Any) -> requests.Response:
-        defaults = {"model": self._model, "max_tokens": _TOKENS, "temperature": 0}
-        if (left := self._deadline - time.monotonic()) <= 0:
-            raise Mismatch(self._late)
-        size = {"most": _STREAM_BYTES} if body.get("stream") else {}
-        response = self._endpoint.request(
-            path, defaults | body, seconds=min(_SECONDS, left), **size
-        )
-        if response.status_code != requests.codes.ok:
-            if "chat template" in response.text:
-                raise _NotRun("the model has no chat template")
-            start = redact(response.text[:4000])[:300]  # a key that is cut in two is not found
-            raise Mismatch(f"/v1/{path} answered {response.status_code}: {start!r}")
-        return response
 
     def _choice(self, prompt: str = _PROMPT, **options: Any) -> Any:
         return self.post("completions", prompt=prompt, **options).json()["choices"][0]
@@ -132,30 +122,65 @@ class Probe:
         # From the request on: behind a proxy that buffers, the pieces all come at once.
         self.speed["tokens_per_second"] = round((count or len(pieces)) / (times[-1] - began), 1)
 
-    def check(self, part: str) -> Check:
+    def vision(self) -> None:
+        red, blue, plain = map(self.look, ((255, 0, 0), (0, 0, 255), None))
+        if red["usage"]["prompt_tokens"] <= plain["usage"]["prompt_tokens"]:
+            raise NotOffered("it ignores images")
+        if red["choices"][0] == blue["choices"][0] and red["choices"][0].get("logprobs"):
+            raise Mismatch("a red and a blue image gave the same log probabilities")
+
+    def embeddings(self) -> None:
+        _agree(self.embed)
+
+    def reranking(self) -> None:
+        _agree(self.rerank)
+
+    def classification(self) -> None:
+        _agree(self.classify)  # some models give raw scores, so these need not be probabilities
+
+    def pooling(self) -> None:
+        _agree(self.pool)
+
+    def speech(self) -> None:
+        if (first := self.transcribe()) != (second := self.transcribe()):
+            raise Mismatch(f"one sound gave {first!r} and then {second!r}")
+
+    def _run(self, part: str, *, if_offered: bool = False) -> Check | None:
         name = f"serve.{part}"
         if self._gave_up:
-            return Check(name=name, status="not_run", reason=self._late)
-        found = self._run(name, part)
-        if found.status == "failed" and time.monotonic() >= self._deadline:
-            self._gave_up = True
-            return Check(name=name, status="failed", reason=self._late)
-        return found
-
-    def _run(self, name: str, part: str) -> Check:
+            return None if if_offered else Check(name=name, status="not_run", reason=self._late)
         try:
             getattr(self, part)()
-        except _NotRun as why:
-            return Check(name=name, status="not_run", reason=str(why))
-        except (Mismatch, Exceeded, requests.ReadTimeout) as error:
-            return Check(name=name, status="failed", reason=str(error))
-        except (
-            OSError,
-            AttributeError,
-            ArithmeticError,
-            LookupError,
-            TypeError,
-            ValueError,
-        ) as error:
-            return Check(name=name, status="failed", reason=f"no proper answer: {error!r}")
+        except client.FAILURES as error:
+            if if_offered and isinstance(error, NotOffered | NoChatTemplate):
+                return None
+            if isinstance(error, NoChatTemplate):
+                return Check(name=name, status="not_run", reason=str(error))
+            self._gave_up = time.monotonic() >= self._deadline
+            return Check(
+                name=name,
+                status="failed",
+                reason=self._late if self._gave_up else client.why(error),
+            )
         return Check(name=name, status="passed")
+
+    def check(self, part: str) -> Check:
+        found = self._run(part)
+        assert found is not None
+        return found
+
+    def check_offered(self, *kinds: str) -> list[Check]:
+        found = {kind: self._run(kind, if_offered=True) for kind in kinds}
+        self.offers += [kind for kind, check in found.items() if check]
+        return list(filter(None, found.values()))
+
+    def check_all(self) -> list[Check]:
+        """The checks for each kind of request that the server takes. It is asked which."""
+        if first := self._run(_GENERATION[0], if_offered=True):
+            self.offers.append("generation")
+            done = [first, *map(self.check, _GENERATION[1:])]
+            return done + (self.check_offered("vision", "speech") if not failed(done) else [])
+        if done := self.check_offered("embeddings", "reranking", "classification", "speech"):
+            return done
+        # With nothing on offer, the checks of generation say what the server answers.
+        return self.check_offered("pooling") or list(map(self.check, _GENERATION))

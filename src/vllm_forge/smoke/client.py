@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
+from vllm_forge.serving.client import Mismatch
 from vllm_forge.serving.endpoint import Endpoint
-from vllm_forge.serving.probe import Mismatch, Probe
+from vllm_forge.serving.probe import Probe
 
 _LOGPROB_TOLERANCE = 0.02
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import shutil
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 
@@ -33,11 +34,13 @@ def remove(path: Path) -> None:
 def remove_listed(paths: Iterable[Path], top: Path) -> None:
     """These files, and the folders that this empties. Nothing outside `top` goes."""
     top, folders = top.resolve(), set()
+    resolve = cache(Path.resolve)
     for path in paths:
-        folder = path.parent.resolve()
+        folder = resolve(path.parent)
         if folder.is_relative_to(top) and (path.is_file() or path.is_symlink()):
             path.unlink()
-            folders |= {folder, *folder.parents}
+            if folder not in folders:
+                folders |= {folder, *folder.parents}
     for folder in sorted(folders - {top, *top.parents}, reverse=True):
         with suppress(OSError):
             folder.rmdir()

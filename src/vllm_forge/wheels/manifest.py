@@ -129,6 +129,8 @@ class Manifest(_Part):
     plugin: PluginBuilt | None = None
     deps: tuple[DepBuilt, ...]
     left_out: dict[str, str] = {}
+    links: dict[str, tuple[str, ...]] = {}
+    """What upstream requires by its address, and the wheel leaves out. Each is an extra."""
     requires: Requires
     unresolved: tuple[str, ...] = ()
     inputs: dict[str, File]

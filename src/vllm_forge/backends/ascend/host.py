@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import get_args
 
 from vllm_forge.backends.ascend import cann, npus, schema, stacks
 from vllm_forge.backends.ascend.cann import Cann
@@ -17,10 +18,21 @@ from vllm_forge.errors import HostError
 from vllm_forge.host import numa, resources
 from vllm_forge.host.numa import Node
 from vllm_forge.serving.machine import Machine
-from vllm_forge.wheels.manifest import Manifest
+from vllm_forge.wheels.manifest import Ability, Dtype, Manifest
 
 _SHARE = 0.9
 """Of an NPU's memory, vLLM takes this much by default."""
+_ABILITIES = {
+    "modelslim": Ability(
+        kind="format",
+        title="ModelSlim",
+        runs=True,
+        dtypes=get_args(Dtype),
+        cpu_flags=(),
+        reason=None,
+    )
+}
+"""The plugin's own format. We have no table of the rest."""
 
 
 @dataclass(frozen=True)
@@ -106,6 +118,5 @@ def machine(ctx: Context, installed: Manifest | None) -> Machine | None:
         Node(number, (), int(chip.memory_mib * resources.MIB * _SHARE))
         for number, chip in enumerate(chips[: len(visible) or None])
     ]
-    return Machine(
-        target.name, True, target.dtypes, target.dtypes, nodes, sum(n.free for n in nodes)
-    )
+    free = sum(node.free for node in nodes)
+    return Machine(target.name, True, target.dtypes, target.dtypes, nodes, free, _ABILITIES)

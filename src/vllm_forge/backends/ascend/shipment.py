@@ -8,7 +8,7 @@ from vllm_forge.backends.ascend.request import cann_option, from_settings
 from vllm_forge.bundles.inputs import Inputs
 from vllm_forge.bundles.shipment import Shipment
 from vllm_forge.context import Context
-from vllm_forge.envs import python
+from vllm_forge.envs import extras, python
 from vllm_forge.errors import RequestError
 from vllm_forge.matrix import catalog, options
 from vllm_forge.matrix.schema import RequirementRules
@@ -39,8 +39,8 @@ def gather(ctx: Context, inputs: Inputs) -> Shipment:
     release = chosen.stack.vllm if vllm.snapshot else None
     source = tree.prepare(ctx, vllm.fetch(ctx), changes, release=release)
     tools = common.build_tools(ctx, interpreter)
-    described = upstream.describe(ctx, source, chosen.stack.vllm, "empty", tools).distribution
-    needs = upstream.requirements(described.requires or (), RequirementRules())[""]
+    described = upstream.describe(ctx, source, chosen.stack.vllm, "empty", tools)
+    needs = upstream.requirements(described.distribution.requires or (), RequirementRules())[""]
     tree_of_plugin = tree.prepare(ctx, chosen.origin.fetch(ctx), chosen.patches).path
     made = lock.make(ctx, asked.target, chosen, platform, interpreter, needs, tree_of_plugin)
     for option, origin in zip(("source", "plugin"), origins, strict=True):
@@ -54,6 +54,7 @@ def gather(ctx: Context, inputs: Inputs) -> Shipment:
         platform=platform,
         python=interpreter,
         lock=made.text,
+        extras=extras.offered(described.metadata, {}, interpreter.minor, asked.arch),
         conda=[catalog.python_lock(interpreter.minor, asked.arch)],
         archives=[origin.fetch(ctx).path for origin in origins if origin.archive]
         + ([listing.fetch(ctx, plugin.NAME, wheel)] if wheel else []),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import zipfile
+from collections.abc import Sequence
 from functools import cache
 from typing import get_args
 
@@ -28,6 +29,8 @@ class Conditions(Data):
     kind: AbilityKind
     title: str
     operators: tuple[str, ...] = ()
+    usually_with: str | None = None
+    enabled_by: str | None = None
     features: tuple[str, ...] = ()
     refused_as: str | None = None
     lacking: str | None = None
@@ -45,15 +48,9 @@ def table() -> dict[str, Conditions]:
     return catalog.read(FOLDER / "abilities.toml", _Table).abilities
 
 
-def _ability(row: Conditions, variant: Variant, library: bytes, refusals: str) -> Ability:
-    # A library holds the schema of each operator that it registers, as a C string. Reading that
-    # works for a variant that this host cannot load.
-    missing = [name for name in row.operators if b"\0%s(" % name.encode() not in library]
-    runs = not (
-        missing
-        or (row.features and not set(row.features) & set(variant.features))
-        or (row.refused_as and f'"{row.refused_as}"' in refusals)
-    )
+def _ability(row: Conditions, variant: Variant, missing: Sequence[str], refused: bool) -> Ability:
+    has_feature = not row.features or set(row.features) & set(variant.features)
+    runs = bool(has_feature and not missing and not refused)
     lacking = row.lacking or f"its kernel library has no {' or '.join(missing)}"
     return Ability(
         kind=row.kind,
@@ -72,4 +69,22 @@ def of(wheel: Wheel, variant: Variant) -> dict[str, Ability]:
         library = archive.read(name)
     found = _REFUSALS.search(wheel.text(_CONFIG)) if _CONFIG in wheel.files else None
     refusals = found[0] if found else ""
-    return {key: _ability(row, variant, library, refusals) for key, row in table().items()}
+
+    def ability(row: Conditions) -> Ability:
+        # A library holds the schema of each operator that it registers, as a C string. Reading that
+        # works for a variant that this host cannot load.
+        missing = [name for name in row.operators if b"\0%s(" % name.encode() not in library]
+        return _ability(row, variant, missing, f'"{row.refused_as}"' in refusals)
+
+    return {key: ability(row) for key, row in table().items()}
+
+
+def usual(variant: Variant, has_onednn: bool = True) -> dict[str, Ability]:
+    """Without a wheel to read: what this variant has in the listed releases."""
+    held = {None, *variant.features, *["onednn"] * has_onednn}
+    return {
+        key: _ability(
+            row, variant, () if row.usually_with in held else row.operators, bool(row.refused_as)
+        )
+        for key, row in table().items()
+    }

@@ -150,6 +150,7 @@ class CpuBuild(Build):
             ),
             onednn=plan.onednn,
             left_out=plan.left_out,
+            links=self._metadata.links,
             requires=Requires(
                 cpu_flags=plan.variants[0].cpu_flags,
                 glibc=plan.platform.glibc,

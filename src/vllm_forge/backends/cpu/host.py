@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from packaging.version import Version
 
 from vllm_forge import process
-from vllm_forge.backends.cpu import schema
+from vllm_forge.backends.cpu import abilities, schema
 from vllm_forge.backends.cpu.schema import Variant
 from vllm_forge.backends.protocol import HostReport, Note
 from vllm_forge.context import Context
@@ -19,7 +19,7 @@ from vllm_forge.errors import HostError
 from vllm_forge.host import numa, resources
 from vllm_forge.host.numa import Node
 from vllm_forge.serving.machine import Machine
-from vllm_forge.wheels.manifest import Manifest
+from vllm_forge.wheels.manifest import Ability, Manifest
 
 _CORES_TO_SPARE_ONE = 8
 """On a node with fewer, the kernels gain more from the last core than the front end does."""
@@ -62,6 +62,34 @@ def check_hardware(ctx: Context, record: Manifest) -> None:
         )
 
 
+def _abilities(ctx: Context, variant: Variant, installed: Manifest | None) -> dict[str, Ability]:
+    """From the wheel's own table if it has one, less what this CPU lacks the flags for."""
+    built = (
+        each for each in (installed.variants if installed else ()) if each.name == variant.name
+    )
+    table = abilities.usual(variant, not installed or installed.onednn != "none")
+    table |= next((each.abilities for each in built), {})
+    for name, row in table.items():
+        if lacking := [flag for flag in row.cpu_flags if flag not in ctx.host.flags]:
+            reason = f"this CPU lacks {', '.join(lacking)}"
+            table[name] = row.model_copy(update={"runs": False, "reason": reason})
+    return table
+
+
+def _elsewhere(ctx: Context, own: Variant, ability: str) -> str | None:
+    for target in sorted(schema.targets().values(), key=lambda t: ctx.host.arch not in t.arches):
+        for variant in target.variants:
+            if not (row := abilities.usual(variant)[ability]).runs:
+                continue
+            needed = (*row.cpu_flags, *variant.cpu_flags)
+            if lacking := next((flag for flag in needed if flag not in ctx.host.flags), None):
+                name = f"The {variant.name} variant of {target.name}"
+                return f"{name} runs it, on a CPU that has {lacking}."
+            option = "--onednn source" if variant == own else f"--isa {variant.name}"
+            return f"This CPU runs it with a wheel that is built with {option}."
+    return None
+
+
 def machine(ctx: Context, installed: Manifest | None) -> Machine | None:
     held = {variant.name for variant in installed.variants} if installed else None
     if not (variants := [v for v in _runnable(ctx) if held is None or v.name in held]):
@@ -70,7 +98,21 @@ def machine(ctx: Context, installed: Manifest | None) -> Machine | None:
     variant = next((v for v in variants if v.name == wanted), variants[-1])
     native = tuple(d for d, how in variant.dtypes.items() if how == "native" and d != "float32")
     works = tuple(variant.dtypes)
-    return Machine(variant.name, False, native, works, numa.nodes(), resources.free_memory())
+    table = _abilities(ctx, variant, installed)
+    lacking = [name for name, row in table.items() if not row.runs]
+    return Machine(
+        variant.name,
+        False,
+        native,
+        works,
+        numa.nodes(),
+        resources.free_memory(),
+        abilities=table,
+        elsewhere={name: text for name in lacking if (text := _elsewhere(ctx, variant, name))},
+        enabled_by={
+            name: row.enabled_by for name, row in abilities.table().items() if row.enabled_by
+        },
+    )
 
 
 def threads(nodes: Sequence[Node], quota: float | None) -> dict[str, str]:

@@ -9,7 +9,7 @@ from vllm_forge.backends import common, upstream
 from vllm_forge.backends.cpu import recipe
 from vllm_forge.backends.cpu.plan import CpuPlan
 from vllm_forge.context import Context
-from vllm_forge.envs import runtime
+from vllm_forge.envs import extras, runtime
 from vllm_forge.envs.python import Python
 from vllm_forge.matrix import catalog
 from vllm_forge.sources.tree import Source
@@ -21,6 +21,8 @@ class Metadata:
     files: frozenset[str]
     """Those that upstream would ship."""
     lock: str
+    links: dict[str, tuple[str, ...]]
+    extras: extras.Extras
 
 
 def make(ctx: Context, plan: CpuPlan, source: Source, python: Python) -> Metadata:
@@ -32,4 +34,6 @@ def make(ctx: Context, plan: CpuPlan, source: Source, python: Python) -> Metadat
         None if release.borrowed else catalog.tested_lock("runtime", release.version, platform.arch)
     )
     lock = runtime.lock(ctx, table["dependencies"], python, platform, release, tested)
-    return Metadata(table, described.files, lock)
+    links = upstream.links(described.distribution, recipe.load().requirements)
+    offered = extras.offered(described.metadata, links, python.minor, platform.arch)
+    return Metadata(table, described.files, lock, links, offered)

@@ -1,0 +1,101 @@
+"""Put together what the config, the checkpoint, the wheel's table and vLLM say of a model."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from vllm_forge.context import Context
+from vllm_forge.serving import config, formats, layouts, support
+from vllm_forge.serving.ask_vllm import Answer
+from vllm_forge.serving.config import Section, UnknownShape
+from vllm_forge.serving.formats import Format
+from vllm_forge.serving.hubs import Place
+from vllm_forge.serving.installation import Installation
+from vllm_forge.serving.machine import Machine
+from vllm_forge.serving.model import Layout, Model, Weights
+from vllm_forge.serving.support import Support
+
+_FROM_LAYOUT = ("parameters", "kv_bytes_per_token", "model_max_context")
+
+
+@dataclass
+class Assessment:
+    """Each part is worked out when it is first needed, since asking vLLM takes seconds."""
+
+    ctx: Context
+    place: Place
+    machine: Machine
+    installed: Installation | None
+    ask: Callable[[str], Answer]
+    """Asks the installed vLLM about the model in this dtype."""
+    dtype: str | None = None
+    """The one that the user chose."""
+    features: Sequence[str] = ()
+    """The abilities that the user's options need."""
+
+    @cached_property
+    def config(self) -> Section:
+        return config.read(self.place.config)
+
+    @cached_property
+    def format(self) -> Format | None:
+        modelslim = self.place.modelslim
+        return formats.of(self.config, config.read(modelslim) if modelslim else None)
+
+    def _by_table(self, *kind: str) -> Support:
+        def add_extra(name: str) -> str | None:
+            if self.installed:
+                return self.installed.command_to_add(name)
+            return f"vllm-forge install PATH --extra {name}"
+
+        needed = [*self.features, *kind]
+        return support.decide(self.config, self.format, needed, self.machine, self.dtype, add_extra)
+
+    @cached_property
+    def _answer(self) -> Answer:
+        usable = self._by_table().dtypes
+        # Sizes scale from any dtype, and most kernels take bfloat16.
+        usual = "bfloat16" if "bfloat16" in usable else usable[0]
+        return (
+            self.ask(self.dtype if self.dtype in usable else usual) if self.installed else Answer()
+        )
+
+    @cached_property
+    def support(self) -> Support:
+        if (quick := self._by_table()).runs is False:
+            return quick
+        if refusal := self._answer.refusal:
+            reason = f"vLLM refuses this model or its options: {refusal.rstrip('.')}."
+            advice = "Correct the options, or choose another model."
+            return Support(quick.dtypes, False, reason, advice)
+        return self._by_table(layout.kind) if (layout := self._answer.layout) else quick
+
+    def _layout(self) -> tuple[Layout, tuple[str, ...]]:
+        if self._answer.layout:
+            return self._answer.layout, ()
+        try:
+            return layouts.estimate(self.config), _FROM_LAYOUT
+        except UnknownShape as error:
+            if not (why := self._answer.unknown):
+                raise
+            advice = "`serve` can still try it, and then lets vLLM choose the context."
+            raise UnknownShape(f"vLLM could not build it without weights: {why}", advice) from error
+
+    @cached_property
+    def stored(self) -> Weights | None:
+        """As the checkpoint gives them."""
+        return self.place.checkpoint(self.ctx).weights(self.config, bool(self.format))
+
+    @cached_property
+    def model(self) -> Model:
+        """Raises UnknownShape."""
+        (layout, estimated), weights = self._layout(), self.stored
+        if not weights:
+            weights = self.format.estimate(layout) if self.format else Weights(layout.parameters)
+            estimated += ("weights_bytes",) if self.format or estimated else ()
+        elif not (estimated or weights.packed_bytes):
+            # A checkpoint may hold more than vLLM loads, such as a head for another task.
+            weights = Weights(min(weights.values, layout.parameters))
+        return Model(layout, weights, self.config.dtype, estimated)

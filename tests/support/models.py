@@ -1,0 +1,32 @@
+"""Models that are only a config.json, and safetensors files that are only a header."""
+
+import json
+import math
+from pathlib import Path
+
+import tomli
+
+ARCHITECTURES = tomli.loads((Path(__file__).parents[1] / "data/architectures.toml").read_text())
+CONFIGS = {
+    name: row["config"] | dict.fromkeys(row.get("nulls", ())) for name, row in ARCHITECTURES.items()
+}
+LLAMA_8B = CONFIGS["llama-3-8b"]
+SMALL = LLAMA_8B | {"num_hidden_layers": 1, "vocab_size": 9}
+AWQ = {"quantization_config": {"quant_method": "awq", "bits": 4, "group_size": 128}}
+_BYTES = {"F32": 4, "I32": 4, "I64": 8, "BF16": 2, "F16": 2}
+
+
+def folder(config, name="model"):
+    Path(name).mkdir(exist_ok=True)
+    Path(name, "config.json").write_text(json.dumps(config))
+    return Path(name)
+
+
+def header(path, tensors):
+    rows, end = {"__metadata__": {"format": "pt"}}, 0
+    for name, (dtype, *shape) in tensors.items():
+        start, end = end, end + math.prod(shape) * _BYTES[dtype]
+        rows[name] = {"dtype": dtype, "shape": shape, "data_offsets": [start, end]}
+    text = json.dumps(rows).encode()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(len(text).to_bytes(8, "little") + text)

@@ -1,0 +1,156 @@
+"""What `serve` refuses, and when it says Ready. A small real server stands in for vLLM."""
+
+import json
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import trustme
+from support import models
+from support.cann import write
+from support.models import AWQ, CONFIGS, SMALL
+from test_compile_cache import free_port
+
+from vllm_forge.backends.cpu import abilities, schema
+from vllm_forge.host.resources import free_memory
+
+AVX2 = schema.targets()["cpu-x86"].variants[0]
+VLLM = f"""#!{sys.executable}
+import argparse, http.server, json, os, socketserver, ssl, sys
+parser = argparse.ArgumentParser()
+for name in ("--port", "--uds", "--ssl-certfile"):
+    parser.add_argument(name)
+given = parser.parse_known_args()[0]
+json.dump({{"words": sys.argv, **os.environ}}, open("started.json", "w"))
+
+class Handler(http.server.BaseHTTPRequestHandler):
+    def log_message(self, *_): pass
+    def do_POST(self):
+        self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        status = int(os.environ.get("STATUS", 200)) if self.path == "/v1/completions" else 404
+        self.send_response(status)
+        self.end_headers()
+        self.wfile.write(b'{{"choices": [{{"text": "3"}}]}}' if status == 200 else b"engine died")
+    do_GET = do_POST
+
+if given.uds:
+    server = socketserver.UnixStreamServer(given.uds, Handler)
+else:
+    server = socketserver.TCPServer(("127.0.0.1", int(given.port)), Handler)
+if given.ssl_certfile:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(given.ssl_certfile)
+    server.socket = context.wrap_socket(server.socket, server_side=True)
+print("Application startup complete.", flush=True)
+server.serve_forever()
+"""
+
+
+@pytest.fixture
+def serve(forge):
+    """Returns what `serve --json` prints first. The installation has only the avx2 kernels."""
+    record = json.loads((Path(__file__).parent / "data/manifest-1.json").read_text())
+    table = {name: row.model_dump() for name, row in abilities.usual(AVX2).items()}
+    record["variants"] = [record["variants"][0] | {"name": "avx2", "abilities": table}]
+    record |= {"target": "cpu-x86", "arch": "x86_64"}
+    record["requires"]["cpu_flags"] = []
+    write(Path("vllm-env/vllm-forge/manifest.json"), json.dumps(record))
+    write(Path("vllm-env/lib/python3.12/site-packages/file"), "")
+    write(Path("vllm-env/bin/python"), "#!/bin/sh\necho No vLLM to ask.; exit 1\n")
+    write(Path("vllm-env/bin/vllm"), VLLM)
+
+    def run(config, *words):
+        argv = [*forge.command, "serve", models.folder(config), "--json", f"--port={free_port()}"]
+        with subprocess.Popen([*argv, *words], stdout=subprocess.PIPE, text=True) as server:
+            text = "".join(
+                line or pytest.fail("no JSON") for line in iter(server.stdout.readline, "}\n")
+            )
+            if "error" not in (printed := json.loads(text + "}")):
+                server.send_signal(signal.SIGTERM)
+        return printed
+
+    return run
+
+
+def started():
+    return json.loads(Path("started.json").read_text())
+
+
+def option(name):
+    return next((w.partition("=")[2] for w in started()["words"] if w.startswith(f"{name}=")), None)
+
+
+def quantised(method, **more):
+    return SMALL | {"quantization_config": {"quant_method": method, **more}}
+
+
+@pytest.mark.parametrize(
+    ("config", "words", "cause", "way_out"),
+    [
+        (SMALL | AWQ, (), "do not run AWQ", "avx512"),
+        (quantised("gptq", bits=4), (), "do not run GPTQ", "W8A8"),
+        (quantised("fp8", weight_block_size=[128, 128]), (), "each block", "avx512-amx"),
+        (quantised("mxfp4"), (), "MXFP4", "avx512-amx"),
+        (quantised("bitsandbytes"), (), "need a GPU", "unquantised"),
+        (SMALL | {"quantize": "w8a8"}, (), "Ascend", "unquantised"),
+        (CONFIGS["qwen3_5-0_8b"], ("--dtype=float32",), "only bfloat16", "Use bfloat16"),
+        (CONFIGS["gemma-2-2b"], ("--", "--dtype", "half"), "overflows", "float32 or bfloat16"),
+        (SMALL, ("--", "--kv_cache_dtype=fp8"), "FP8 KV cache", "avx512"),
+    ],
+)
+def test_what_cannot_run_is_refused_before_loading(serve, config, words, cause, way_out):
+    found = serve(config, *words)
+    assert (found["error"]["kind"], found["fit"]["runs"]) == ("host", False)
+    assert (cause in found["error"]["message"], way_out in found["error"]["advice"]) == (True, True)
+    assert not any(name in found["error"]["advice"] for name in ("AWQ", "GPTQ", "MXFP4"))
+    assert not Path("started.json").exists()
+
+
+def test_the_table_gives_the_dtype(serve):
+    small = {"num_hidden_layers": 4, "vocab_size": 9, "max_position_embeddings": 512}
+    assert serve(CONFIGS["qwen3_5-0_8b"]["text_config"] | small)["fit"]["dtype"] == "bfloat16"
+
+
+def test_ready_waits_for_an_answer(serve, monkeypatch):
+    assert "url" in serve(SMALL)
+    monkeypatch.setenv("STATUS", "500")
+    assert "answered 500: 'engine died'" in serve(SMALL)["error"]["message"]
+
+
+@pytest.mark.parametrize("words", [("--uds", "socket"), ("--ssl-certfile", "server.pem")])
+def test_the_first_request_reaches_a_socket_file_or_a_private_certificate(
+    serve, monkeypatch, words
+):
+    trustme.CA().issue_cert("vllm.example").private_key_and_cert_chain_pem.write_to_path(
+        "server.pem"
+    )
+    monkeypatch.setenv("STATUS", "400")
+    assert "answered 400" in serve(SMALL, "--", *words)["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("config", "words"),
+    [
+        ({"model_type": "unheard-of"}, ()),
+        (SMALL, ("--quantization", "fp8")),
+        (SMALL, ("--config", "options.yaml")),
+        (SMALL, ("-pp", "2")),
+        (SMALL, ("-dp", "2")),
+    ],
+)
+def test_the_cache_is_always_bounded(serve, config, words):
+    Path("options.yaml").write_text("max_model_len: 1K\nenforce-eager: true\n")
+    assert "url" in serve(config, "--", *words)
+    assert 0 < int(option("--kv-cache-memory-bytes")) < free_memory() / 2
+    assert (option("--max-model-len") is None) == ("--config" in words)
+
+
+@pytest.mark.parametrize(
+    ("words", "is_eager"), [((), True), (("--compile=on",), False), (("--", "-O2"), False)]
+)
+def test_compiling_is_off_unless_it_is_asked_for(serve, words, is_eager):
+    serve(SMALL, *words)
+    assert ("--enforce-eager" in started()["words"]) == is_eager
+    assert ("TORCHDYNAMO_DISABLE" in started()) == is_eager
