@@ -54,6 +54,12 @@ def test_what_only_vllm_knows_cannot_run(fit):
     assert (found["runs"], "heads of size 40" in found["reason"]) == (False, True)
 
 
+def test_an_architecture_that_vllm_cannot_build_is_named(forge, real_prefix):
+    t5 = {"architectures": ["T5ForConditionalGeneration"], "model_type": "t5"}
+    done = forge("fit", models.folder(t5), "--prefix", real_prefix, "--json")
+    assert (done.returncode, json.loads(done.stdout)["runs"]) == (2, False)
+
+
 def test_no_code_of_the_model_is_run(forge, real_prefix):
     own = {"model_type": "mine", "auto_map": {"AutoConfig": "mine.Config"}}
     (models.folder(models.SMALL | own) / "mine.py").write_text("open('ran', 'w')")

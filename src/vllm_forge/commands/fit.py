@@ -8,7 +8,7 @@ from typing import Any
 
 from vllm_forge import backends
 from vllm_forge.context import Context
-from vllm_forge.errors import HostError
+from vllm_forge.errors import HostError, RequestError
 from vllm_forge.host.resources import GIB
 from vllm_forge.serving import ask_vllm, hubs, installation, launch
 from vllm_forge.serving.assessment import Assessment
@@ -65,13 +65,12 @@ def fit(ctx: Context, name: str) -> dict[str, Any]:
     try:
         model = judged.model
     except UnknownShape as error:
+        if judged.support.runs is False:
+            reason, advice = judged.support.reason or "", judged.support.advice
+            raise RequestError(reason, advice, report=verdict(judged)) from error
         if judged.stored:
             size = judged.stored.bytes_in(judged.config.dtype) / GIB
             error.message += f" Its weights alone take {size:.2f} GiB as they are stored."
-        if judged.support.runs is False:
-            error.message += f"\n{judged.support.reason}"
-            error.advice = judged.support.advice
-            error.report = verdict(judged)
         raise
     found = choose(model, here, judged.support.dtypes, chosen)
     return (

@@ -9,7 +9,6 @@ import json
 import os
 import re
 import sys
-import traceback
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -49,6 +48,13 @@ def reason(error: BaseException) -> str:
         is_sentence = isinstance(error, Refusal | ValueError | RuntimeError) and str(error)
         text = str(error) if is_sentence else f"{type(error).__name__}: {error}"
     return " ".join(text.split()).partition(" Supported architectures:")[0][:600]
+
+
+def is_certain(error: Exception) -> bool:
+    """Whether a server would fail too. A plugin's worker prepares more than we do here."""
+    is_deliberate = isinstance(error, Refusal | ValueError | NotImplementedError)
+    is_our_doing = re.search(r"meta|tokenizer|processor|remote_code", str(error), re.IGNORECASE)
+    return is_deliberate and not is_our_doing and bool(current_platform.is_cpu())
 
 
 def parse(words: list[str]) -> Any:
@@ -206,17 +212,15 @@ def describe(words: list[str]) -> dict[str, Any]:
     try:
         config = configure(options, **whole, **plain)
         answer["layout"] = layout(config, build(config))
-    except Refusal as error:
-        answer.setdefault("refusal", answer.setdefault("unknown", reason(error)))
-    except Exception as error:  # some models cannot be built without real tensors
-        traceback.print_exc()
+    except Exception as error:
         answer["unknown"] = reason(error)
+        if is_certain(error) and (isinstance(error, Refusal) or not is_quantised):
+            answer.setdefault("refusal", reason(error))
     if is_quantised and answer.keys() == {"layout"}:
         try:
             build(configure(options, **whole))
         except Exception as error:
-            traceback.print_exc()
-            if "meta" not in str(error).lower():
+            if is_certain(error):
                 answer["refusal"] = reason(error)
     return answer
 
