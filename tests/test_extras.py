@@ -86,3 +86,9 @@ def test_an_image_holds_the_lock_of_its_extras(result, forge, install):
     install(Path(made["path"], "result"), "--offline")
     assert held() == ["codec-1", "dep-1", "sound-1", "vllm-1"]
     assert "image PATH --extra audio,triton" in installation.find(PREFIX).command_to_add("triton")
+
+
+def test_the_first_format_of_packages_json_opens():
+    shutil.copy(Path(__file__).parent / "data/packages-1.json", packages.FILE_NAME)
+    stored = packages.read(Path())
+    assert (list(stored.pins), stored.extras) == (["six", "soxr"], {"audio": ("soxr",)})
