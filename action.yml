@@ -8,7 +8,7 @@ inputs:
     description: build; containerfile, to compile for Ascend in the CANN image; or none, to install alone.
     default: build
   target:
-    description: cpu-x86, cpu-aarch64, ascend-910b, ascend-a3 or ascend-310p.
+    description: cpu-x86, cpu-aarch64, ascend-910b, ascend-a3, ascend-950 or ascend-310p.
     default: cpu-x86
   vllm:
     description: The vLLM release, or the one that a fork without its tags starts from.

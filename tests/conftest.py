@@ -29,7 +29,7 @@ from vllm_forge.store.download import download
 ROOT = Path(__file__).resolve().parents[1]
 REAL_RESULT = Path(os.environ.get("FORGE_TEST_RESULT", "")).absolute()
 # Read before the tests hide the user's settings from the code under test.
-USERS = settings.load({})
+USERS = settings.load({"ascend_index": "none"})
 MIRRORS = {
     name: os.environ[name]
     for name in ("VLLM_FORGE_INDEX_URL", "VLLM_FORGE_CONDA_CHANNEL")
@@ -42,12 +42,13 @@ hypothesis_settings.load_profile("seeded")
 
 @pytest.fixture(autouse=True)
 def isolated(tmp_path, monkeypatch):
-    """An empty working folder and cache, and no reaching for PyTorch's index."""
+    """An empty working folder and cache, and no reaching for PyTorch's index or Huawei's."""
     for name in list(os.environ):
         if name.startswith((settings.PREFIX, "GITHUB_")) and name not in MIRRORS:
             monkeypatch.delenv(name)
     monkeypatch.setenv("VLLM_FORGE_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("VLLM_FORGE_TORCH_INDEX", "none")
+    monkeypatch.setenv("VLLM_FORGE_ASCEND_INDEX", "none")
     monkeypatch.chdir(tmp_path)
 
 

@@ -11,10 +11,14 @@ from support import cann as stand_in
 from support.cann import ARCH
 
 from vllm_forge import process
-from vllm_forge.backends.ascend import cann, npus, stacks
+from vllm_forge.backends.ascend import cann, npus, published, stacks
 from vllm_forge.backends.ascend import schema as ascend
+from vllm_forge.backends.ascend.backend import BACKEND
 from vllm_forge.backends.ascend.host import Device
+from vllm_forge.envs import uv
 from vllm_forge.errors import HostError
+from vllm_forge.serving import launch
+from vllm_forge.serving.installation import Installation
 
 A2 = ("--target", "ascend-910b")
 OTHER_ARCH = "aarch64" if ARCH == "x86_64" else "x86_64"
@@ -41,6 +45,7 @@ def test_npu_smi_of_each_product():
         (0, 1, "Ascend910", 65536),
     ]
     assert npus.parse(text.replace("\n", "\r\n")) == npus.parse(text)
+    assert npus.parse(stand_in.TABLE_OF_A_950) == [npus.Npu(3, 0, "Ascend950PR", "OK", 131072)]
     assert npus.parse("dcmi module initialize failed. ret is -8005") == []
 
 
@@ -68,13 +73,15 @@ def test_npu_smi_rows_survive_any_banner(chips, banner):
         ("910B4-1", "ascend-910b"),
         ("Ascend910", "ascend-a3"),
         ("310P3", "ascend-310p"),
+        ("A2G3", "ascend-910b"),
+        ("Ascend950DT", "ascend-950"),
         ("910B", None),
         ("910ProB", None),
     ],
 )
-def test_a_chip_fits_one_target(root, name, target):
-    device = Device([npus.Npu(0, 0, name, "OK", 1)], cann.find(ARCH, stand_in.install(root)))
-    fitting = [t.name for t in ascend.targets().values() if not device.obstacle(t, "9.1.0")]
+def test_a_chip_fits_one_target(name, target):
+    device = Device([npus.Npu(0, 0, name, "OK", 1)], None)
+    fitting = [t.name for t in ascend.targets().values() if not device.wrong_chip(t)]
     assert fitting == ([target] if target else [])
 
 
@@ -115,9 +122,11 @@ def test_cann_is_found_however_it_is_named(root, layout, monkeypatch):
         cann.find(OTHER_ARCH, root)
 
 
-def test_the_environment_comes_from_both_scripts(tmp_path):
+def test_the_environment_comes_from_huaweis_scripts(tmp_path):
     found = cann.find(ARCH, stand_in.install(tmp_path / "a $(folder)"))
+    stand_in.write(found.home / "share/info/ascendnpu-ir/bin/set_env.sh", "export IR=yes\n")
     env = cann.environment(found, process.environment())
+    assert env["IR"] == "yes"
     assert env["PATH"].startswith(f"{found.home}/bin:")
     assert env["ATB_HOME_PATH"] == "atb/cxx_abi_1"
     assert all(name.isidentifier() for name in env)
@@ -131,7 +140,7 @@ def test_the_environment_comes_from_both_scripts(tmp_path):
     [
         (["--vllm", "0.6.6.post1"], "the vllm-ascend plugin replaces"),
         (["--plugin", "0.7.3"], "`--vllm 0.23.0`"),
-        (["--cann", "7.0"], "CANN 9.1.0, not 7.0"),
+        (["--cann", "7.0"], "`--vllm 0.23.0`"),
         (["--vllm", "0.23.0", "--cann", "8.5.1"], "`--vllm 0.18.0`"),
         (["--vllm", "0.20.0"], "`--vllm 0.18.0`"),
         (["--vllm", "0.18.0", "--plugin", "0.23.0"], "is for vLLM 0.23.0, not 0.18.0"),
@@ -195,11 +204,69 @@ def test_auto_compiles_where_cann_is(forge, root, monkeypatch):
     assert foreign["auto"]["kernels"] == "prebuilt"
 
 
-@pytest.mark.parametrize(("version", "nearest"), [("7.0.0", "0.23.0"), ("8.5.1", "0.18.0")])
+@pytest.mark.parametrize(("version", "nearest"), [("7.0.0", "0.23.0"), ("8.5.0", "0.18.0")])
 def test_another_cann_on_the_host_is_refused_with_the_nearest_set(forge, root, version, nearest):
     done = forge("plan", *A2, "--cann", stand_in.install(root, version))
     assert done.returncode == 3
     assert f"`--vllm {nearest}`" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("version", "plugin"), [("8.5.2", "0.18.0"), ("9.1.0", "0.23.0"), ("9.2.1", "0.30.0rc2")]
+)
+def test_the_hosts_cann_picks_the_stack(forge, root, version, plugin):
+    done = forge("plan", *A2, "--cann", stand_in.install(root, version), "--offline", "--json")
+    assert json.loads(done.stdout)["plugin"]["version"] == plugin
+    assert f"plugin: {plugin} (the newest" in done.stderr
+
+
+@pytest.mark.parametrize(("ops", "named"), [(None, "has none"), ("310p", "the one for 310p")])
+def test_cann_is_checked_whole_before_a_compile(forge, root, ops, named):
+    done = forge("build", *A2, "--cann", stand_in.install(root, ops=ops))
+    assert (done.returncode, named in done.stderr) == (3, True)
+    assert f"bash Ascend-cann-910b-ops_9.1.0_linux-{ARCH}.run --install" in done.stderr
+    assert not Path("cache").exists()
+
+
+def test_the_kernels_of_an_ops_package_show_its_chip(forge, root):
+    home = stand_in.install(root, ops=None) / "cann"
+    (home / "opp/built-in/op_impl/ai_core/tbe/kernel/ascend910_93").mkdir(parents=True)
+    assert forge("plan", "--target=ascend-a3", "--cann", root).returncode == 0
+    assert "the one for A3" in forge("plan", *A2, "--cann", root).stderr
+
+
+def test_a_950_needs_a_plugin_with_its_operators(forge):
+    done = forge("plan", "--target=ascend-950", "--vllm=0.18.0")
+    assert (done.returncode, "0.20.2rc1 and later" in done.stderr) == (2, True)
+
+
+@pytest.mark.parametrize(("status", "used"), [(None, True), (503, False)])
+def test_auto_takes_huaweis_index_if_it_answers(context, server, monkeypatch, status, used):
+    stand_in.write(server.root / "torch-npu/index.html", "")
+    server.faults = [status]
+    monkeypatch.setattr(uv, "usual_index", lambda _: server.url)
+    assert published.huaweis_index(context(ascend_index="auto")) == (server.url if used else None)
+    assert published.huaweis_index(context(ascend_index="auto", offline=True)) == (
+        server.url if used else None
+    )
+    assert len(server.requests) == 1
+
+
+def test_a_server_gets_the_users_environment(context, root, monkeypatch):
+    users = {"TASK_QUEUE_ENABLE": "1", "TP_SOCKET_IFNAME": "eth0", "GLOO_SOCKET_IFNAME": "eth0"}
+    users["LD_PRELOAD"] = "libm.so.6"
+    for name, value in users.items():
+        monkeypatch.setenv(name, value)
+    ctx, venv = context(cann=str(stand_in.install(root))), uv.Venv(root / "env")
+    env = BACKEND.server_environment(
+        ctx, venv, (), launch.environment(ctx, Installation(venv, None))
+    )
+    assert (users.items() <= env.items(), "CXX" in env) == (True, "CXX" in os.environ)
+    stand_in.write(venv.root / "vllm-forge/toolchain/bin/g++", "")
+    venv.bin.mkdir()
+    (venv.bin / "g++").symlink_to(venv.root / "vllm-forge/toolchain/bin/g++")
+    with pytest.raises(HostError, match="holds a GCC"):
+        BACKEND.server_environment(ctx, venv, (), {})
 
 
 def test_a_cache_that_the_plugins_scripts_would_split_is_refused(forge, root, monkeypatch):

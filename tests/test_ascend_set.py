@@ -10,7 +10,9 @@ from pathlib import Path
 
 import pytest
 from support import cann as stand_in
+from support import huawei
 from support.cann import ARCH
+from support.listed import listed_stack
 from support.wheels import make_wheel, repack, write_wheel
 from test_ascend_source import own_deps
 
@@ -20,6 +22,7 @@ from vllm_forge.backends.ascend import schema as ascend
 from vllm_forge.commands.build import open_job
 from vllm_forge.envs import uv
 from vllm_forge.errors import CheckError
+from vllm_forge.smoke import levels
 from vllm_forge.wheels import manifest
 from vllm_forge.wheels.wheel import open_wheel
 
@@ -62,12 +65,12 @@ def test_the_default_set(result):
     record = manifest.read(result)
     assert result.name == f"0.23.0+empty-{ARCH}-prebuilt"
     assert record.wheels[0].file == "vllm-0.23.0+empty-py3-none-any.whl"
-    assert record.wheels[1].sha256 in {wheel.sha256 for wheel in ascend.stacks()[-1].wheels}
+    assert record.wheels[1].sha256 in {wheel.sha256 for wheel in listed_stack("0.23.0").wheels}
     assert (record.requires.chip, record.requires.cann) == ("910b", "9.1.0")
     assert record.unresolved == ("triton-ascend==3.2.2",)
     waiting = {check.name: check.reason for check in record.checks if check.status != "passed"}
     assert "cannot generate yet" in waiting.pop("audit.complete")
-    assert list(waiting) == ["kernels.platform", "kernels.operator", "generate.npu"]
+    assert list(waiting) == ["kernels.platform", "kernels.operator", "generate.npu", *levels.SERVE]
     lock = (result / "requirements.lock").read_text()
     assert uv.pins(lock)["torch-npu"].version == "2.10.0.post4"
     assert uv.pins(lock).keys().isdisjoint({"triton", "triton-ascend", "arctic-inference"})
@@ -90,9 +93,7 @@ def test_an_unresolved_requirement_fails_require_smoke(build):
 
 
 def test_an_ascend_index_completes_the_lock_and_supplies_nothing_else(build, server, tmp_path):
-    # The real one's requirements, which clash with vLLM's OpenCV and bring triton back.
-    needs = ["attrs==24.2.0", "decorator==5.1.1", "numpy==1.26.4", "triton==3.5.0"]
-    triton = make_wheel(tmp_path, "triton_ascend", "3.2.2", {}, requires=needs)
+    triton = make_wheel(tmp_path, "triton_ascend", "3.2.2", {}, requires=huawei.TRITON_NEEDS)
     sha256 = server.offer("ascend", "triton-ascend", triton)
     server.offer("ascend", "einops", make_wheel(tmp_path, "einops", "99", {}))
     folder, record = build(ascend_index=server.protect("me", "s3cret/@") + "/ascend")
@@ -102,6 +103,46 @@ def test_an_ascend_index_completes_the_lock_and_supplies_nothing_else(build, ser
     assert sha256 in uv.pins(lock)["triton-ascend"].text
     assert uv.pins(lock)["einops"].version != "99"
     assert "s3cret" not in lock + (folder / "manifest.json").read_text()
+
+
+def test_the_last_lines_say_that_an_unresolved_result_will_not_install(
+    forge, ascend_cache, monkeypatch
+):
+    monkeypatch.setenv("VLLM_FORGE_CACHE", str(ascend_cache))
+    done = forge("build", "--target=ascend-910b", "--kernels=prebuilt", "--smoke=audit")
+    cause, advice = done.stdout.splitlines()[-2:]
+    assert ("will not install" in cause, "VLLM_FORGE_ASCEND_INDEX" in advice) == (True, True)
+
+
+@pytest.mark.parametrize(("name", "with_hash"), [("ascend-310p", False), ("ascend-950", True)])
+def test_another_chips_wheel_comes_from_the_variant_index(
+    build, published, server, name, with_hash
+):
+    target, index = ascend.targets()[name], huawei.index(server)
+    operators = listed_stack("0.23.0").stack.operators[target.kernel_folder]
+    huawei.offer_variant(server, Path(shutil.copy(published, ".")), "910b")
+    wheel = huawei.for_chip(published, target, operators)
+    huawei.offer_variant(server, wheel, target.image_word, with_hash=with_hash)
+    folder, record = build(target=name, kernels="auto", ascend_index=index)
+    assert (record.unresolved, record.wheels[1].file) == ((), published.name)
+    assert {c.status for c in record.checks if c.name.startswith("audit.")} == {"passed"}
+    assert build(target=name, ascend_index=index, offline=True)[0] == folder
+
+    huawei.offer_variant(server, Path(shutil.copy(published, ".")), "a3")
+    with pytest.raises(CheckError, match="built for ascend-910b, not ascend-a3"):
+        build(target="ascend-a3", ascend_index=index)
+
+
+def test_an_images_user_can_open_the_card(build, server, forge):
+    folder = build(ascend_index=huawei.index(server))[0]
+    made = json.loads(forge("image", folder, "--engine=none", "--base=openeuler", "--json").stdout)
+    text = Path(made["path"], "Containerfile").read_text()
+    assert "FROM quay.io/ascend/cann:9.1.0-910b-openeuler24.03-py3.12\n" in text
+    assert (made["run"] in text, "--compiler" in text) == (True, True)
+    assert {"--group-add=1000", "--device=/dev/davinci_manager"} <= set(made["run"].split())
+    assert not json.loads(Path(made["path"], "dependencies/packages.json").read_text())[
+        "cxx_compiler"
+    ]
 
 
 def test_a_lock_installs_what_only_the_ascend_index_has(context, server, tmp_path):
@@ -177,7 +218,7 @@ def test_the_910b_wheel_offered_as_310p(forge, published, result):
     ],
 )
 def test_a_wheel_with_a_part_removed(published, tmp_path, pattern, check, named):
-    stack = ascend.stacks()[-1].stack
+    stack = listed_stack("0.23.0").stack
     wheel = open_wheel(repack(published, tmp_path / "broken", without(pattern)))
     parts = audit.PluginAudit(wheel, A2, stack.operators["ascend910b"], stack.ai_cpu_operators)
     assert named in "; ".join(getattr(parts, check)())

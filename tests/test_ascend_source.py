@@ -57,7 +57,7 @@ def own_deps(version):
 
 @pytest.mark.parametrize("listed", ascend.stacks(), ids=lambda listed: listed.stack.plugin)
 def test_a_listed_stack_is_what_its_source_pins(plugin_source, listed):
-    tree, stack = plugin_source(listed.stack.plugin), listed.stack
+    tree, stack = plugin_source(listed.stack.vllm), listed.stack
     assert pins.read(tree) == stack
     assert pins.third_party(tree) == listed.deps
     for arch in ("x86_64", "aarch64"):
@@ -120,7 +120,7 @@ def test_a_fork_whose_pins_do_not_match_is_refused(fork, name, old, new, named):
 def test_a_fork_is_planned_by_its_own_pins(forge, fork, tmp_path):
     edit(fork / "Dockerfile", "cann:9.1.0", "cann:9.2.0")
     words = ("plan", "--target", "ascend-a3", "--json", "--cann")
-    cann = stand_in.install(tmp_path / "Ascend", "9.2.0")
+    cann = stand_in.install(tmp_path / "Ascend", "9.2.0", ops="A3")
     first = json.loads(forge(*words, cann, "--plugin", fork).stdout)
     assert first["plugin"]["cann"] == "9.2.0"
     assert re.search(r"-plugin0\.23\.0\+p[0-9a-f]{8}$", first["path"])
@@ -147,6 +147,7 @@ def test_a_fork_with_a_stale_tag_takes_the_release_of_its_dockerfile(context, fo
         ("0.23.0", "ascend-910b", "ascend910b1", "ascend910b", 39),
         ("0.23.0", "ascend-a3", "ascend910_9391", "ascend910_93", 42),
         ("0.23.0", "ascend-310p", "ascend310p1", "ascend310p", 4),
+        ("0.23.0", "ascend-950", "ascend950dt_9582", "ascend950", 23),
         ("0.18.0", "ascend-910b", "ascend910b1", "ascend910b", 13),
         ("0.18.0", "ascend-a3", "ascend910_9391", "ascend910_93", 19),
     ],
@@ -155,7 +156,9 @@ def test_the_first_cmake_call(
     context, ascend_cache, tmp_path, monkeypatch, version, target, soc_version, folder, count
 ):
     listed = listed_stack(version)
-    root = stand_in.install(tmp_path / "Ascend", listed.stack.cann)
+    root = stand_in.install(
+        tmp_path / "Ascend", listed.stack.cann, ops=ascend.targets()[target].ops_word
+    )
     Path("added.patch").write_text(PATCH)
     options = {"cann": str(root), "dep": list(own_deps(version)), "plugin_patch": ["added.patch"]}
     ctx = context(cache=ascend_cache, target=target, vllm=version, jobs=3, **options)
@@ -165,6 +168,9 @@ def test_the_first_cmake_call(
     venv = common.build_tools(ctx, python.provide(ctx, job.plan.python))
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("SOC_VERSION", "910b")
+    users = {"CPLUS_INCLUDE_PATH": "/mine", "C_COMPILER": "gcc", "VLLM_BATCH_INVARIANT": "0"}
+    for name, value in users.items():
+        monkeypatch.setenv(name, value)
     monkeypatch.setenv("COMPILE_CUSTOM_KERNELS", "0")
     with pytest.raises(BuildError, match="this CANN is a stand-in"):
         kernels.wheel(ctx, job.plan, sources, job.plan.kernels, venv, cuda_torch=True)
@@ -177,6 +183,7 @@ def test_the_first_cmake_call(
     assert (operators, len(operators)) == (list(job.plan.operators), count)
     env, tree = call["env"], Path(call["cwd"]).parents[1]
     assert (env["SOC_VERSION"], env["COMPILE_CUSTOM_KERNELS"]) == (soc_version, "1")
+    assert users.items() <= env.items()
     assert (env["MAX_JOBS"], env["ATB_HOME_PATH"]) == ("3", "atb/cxx_abi_1")
     assert env["LD_LIBRARY_PATH"] == f"{home}/lib64:{home}/{ARCH}-linux/devlib"
     assert Path(shutil.which("python3", path=env["PATH"])).parent == venv.bin
@@ -229,7 +236,7 @@ def test_the_containerfile_runs_this_toolkit_on_the_users_files(forge, fork, tmp
         ["pip", "install", "-p", "venv", re.search(r"toolkit/.*whl", text)[0]],
     ):
         subprocess.run([find_uv_bin(), "-q", *command], cwd=folder, check=True)
-    cann = stand_in.install(tmp_path / "Ascend")
+    cann = stand_in.install(tmp_path / "Ascend", ops="310p")
     argv = [program, "plan", *options, "--cann", cann, "--json"]
     inside = json.loads(subprocess.run(argv, cwd=folder, capture_output=True).stdout)
     outside = json.loads(forge("plan", *words, "--python", "3.11", "--cann", cann).stdout)

@@ -93,7 +93,7 @@ def test_list_names_every_task(either):
 def test_targets(either):
     rows = {row["name"]: row for row in json.loads(either("targets", "--json").stdout)["targets"]}
     assert rows["cpu-x86"]["isa"] == ["all", "avx2", "avx512", "avx512-amx", "native"]
-    assert rows["ascend-310p"]["kernels"] == ["auto", "source"]
+    assert rows["ascend-310p"]["kernels"] == ["auto", "source", "prebuilt"]
     assert "manylinux_2_28_x86_64" in either("targets").stdout
 
 

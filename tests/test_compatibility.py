@@ -26,7 +26,12 @@ def released(request, tmp_path_factory):
     if not shutil.which("git") or subprocess.run(archive).returncode:
         pytest.skip("needs the project's git history")
     subprocess.run(["tar", "-xf", "all.tar"], cwd=folder, check=True)
-    return runner("env", f"PYTHONPATH={folder}/src:{folder}/tests", sys.executable)
+    return runner(
+        "env",
+        "--unset=VLLM_FORGE_ASCEND_INDEX",
+        f"PYTHONPATH={folder}/src:{folder}/tests",
+        sys.executable,
+    )
 
 
 def answer(done):
@@ -54,6 +59,7 @@ def test_every_task_flag_and_setting_is_still_there(released):
         assert flags <= set(map(flag, [*tasks.options(task), tasks.TASKS[task].operand or ""]))
     code = "from vllm_forge.settings import Settings; print(Settings().model_dump_json())"
     defaults = answer(released("-c", code))
+    assert defaults.pop("ascend_index") is None  # it is `auto` now, which can only add packages
     assert defaults.items() <= json.loads(Settings().model_dump_json()).items()
 
 

@@ -10,9 +10,14 @@ from pathlib import Path
 
 import pytest
 from support import cann as stand_in
+from support import huawei
+from support.cann import ARCH
+from support.listed import listed_stack
 from support.wheels import repack
 from test_real_wheel import outcome
 
+from vllm_forge.backends.ascend import published, schema
+from vllm_forge.sources import listing
 from vllm_forge.store.digest import file_sha256
 
 RESULT = Path(os.environ.get("FORGE_TEST_ASCEND", "")).absolute()
@@ -47,3 +52,24 @@ def test_a_card_that_is_listed_but_does_not_work(forge, folder, tmp_path, monkey
     assert "kernels.platform" in found["passed"]
     assert "libhccl.so" in found["failed"]["kernels.operator"]
     assert found["not_run"]["generate.npu"] == "kernels.operator failed"
+    assert found["not_run"]["serve.health"] == "an earlier check failed"
+
+
+@pytest.mark.parametrize(("name", "chip"), [("ascend-910b", "910B3"), ("ascend-310p", "310P3")])
+def test_the_default_result_is_complete_and_installs(
+    forge, context, server, tmp_path, monkeypatch, name, chip
+):
+    ctx, listed, target = context(), listed_stack("0.23.0"), schema.targets()[name]
+    wheel = published.wheel(
+        ctx, schema.targets()["ascend-910b"], "0.23.0", listed.wheels, "3.12", ARCH
+    )
+    operators = listed.stack.operators[target.kernel_folder]
+    dressed = huawei.for_chip(listing.fetch(ctx, published.NAME, wheel), target, operators)
+    huawei.offer_variant(server, dressed, target.image_word)
+    monkeypatch.setenv("VLLM_FORGE_ASCEND_INDEX", huawei.index(server))
+    made = json.loads(forge("build", "--target", name, "--smoke=audit", "--json").stdout)
+    assert made["unresolved"] == []
+    root = stand_in.install(tmp_path / "Ascend", ops=target.ops_word)
+    monkeypatch.setenv("PATH", f"{stand_in.npu_smi(root, chip)}:{os.environ['PATH']}")
+    done = forge("install", made["path"], "--cann", root)
+    assert done.returncode == 0, done.stderr

@@ -1,8 +1,7 @@
 """Choose the packages of a lock in this folder anew: `uv run build_matrix/locks/relock.py FILE...`.
 
-A .toml lock is solved from its own `specs`, NAME-tools.txt from NAME-tools.in, extras.txt from
-the newest release's extras, and ascend-RELEASE-ARCH.txt from that stack's own requirements.
-`invoke lock` writes the runtime ones.
+A .toml lock is solved from its own `specs`, NAME-tools.txt from NAME-tools.in, and extras.txt
+from the newest release's extras. `invoke lock` writes the runtime and Ascend ones.
 
 The spec `NAME <0` keeps a package out. The Pythons keep out ICU, which sqlite3 would load: it needs
 a newer libstdc++ than the host's, and torch's CPU build has loaded the host's by then.
@@ -13,7 +12,7 @@ from pathlib import Path
 
 import tomli_w
 
-from vllm_forge import pipeline, settings
+from vllm_forge import settings
 from vllm_forge.backends.cpu import metadata
 from vllm_forge.cli.terminal import Plain
 from vllm_forge.commands.build import open_job
@@ -45,10 +44,7 @@ def relock(path: Path) -> str:
         path.write_text("", encoding="utf-8")  # or its pins would be preferred
         wanted = extras.choose(TESTED_EXTRAS, made.extras)
         return extras.lock(ctx, wanted, made.lock, newest, job.inputs.plan.platform)
-    _, release, arch = path.stem.split("-")
-    path.unlink(missing_ok=True)  # or its pins would be preferred
-    ctx = context(target="ascend-910b", vllm=release, arch=arch, kernels="prebuilt")
-    return pipeline.prepare(*open_job(ctx)).lock
+    raise SystemExit(f"`invoke lock` writes {path}. Delete it first to renew it.")
 
 
 if __name__ == "__main__":

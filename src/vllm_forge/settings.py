@@ -57,11 +57,14 @@ def _proxy(value: str) -> str:
 
 
 def _torch_index(value: str) -> str:
+    _vendor_index(value.removeprefix(FLAT) if "://" in value else value)
+    return value
+
+
+def _vendor_index(value: str) -> str:
     if value not in ("auto", "none") and "://" not in value:
         raise ValueError("Input should be 'auto', 'none' or an http or https address")
-    if "://" in value:
-        _url(value.removeprefix(FLAT))
-    return value
+    return _url(value) if "://" in value else value
 
 
 def _user_path(path: Path) -> Path:
@@ -141,7 +144,7 @@ class Settings(BaseModel):
     schema_version: Literal[1] = 1
 
     target: str | None = _option(
-        f"{_SOURCES} audit matrix backtest", "What to build for; `targets` lists them."
+        f"{_SOURCES} audit matrix backtest doctor", "What to build for; `targets` lists them."
     )
     vllm: str | None = _option(
         f"{_SOURCES} lock matrix backtest",
@@ -174,7 +177,7 @@ class Settings(BaseModel):
         backend="ascend",
     )
     plugin: str | None = _option(
-        _SOURCES,
+        f"{_SOURCES} lock",
         "On Ascend, another vllm-ascend: a version, or a source as --source.",
         backend="ascend",
     )
@@ -276,7 +279,7 @@ class Settings(BaseModel):
         "probe", "The server's key. VLLM_API_KEY keeps it off the command line."
     )
     tag: str | None = _option("image", "The image's name. Default: after the result.")
-    base: str | None = _option("image", "The image to start from. It needs apt.")
+    base: str | None = _option("image", "The image to start from, with apt or yum; or `openeuler`.")
     engine: Literal["auto", "docker", "podman", "none"] | None = _option(
         "containerfile image", "What builds the context: auto, docker, podman or none."
     )
@@ -297,7 +300,7 @@ class Settings(BaseModel):
     compile_cache: Annotated[str, AfterValidator(_compile_cache)] | None = None
     index_url: Url | None = None
     torch_index: Annotated[str, AfterValidator(_torch_index)] = "auto"
-    ascend_index: Url | None = None
+    ascend_index: Annotated[str, AfterValidator(_vendor_index)] = "auto"
     conda_channel: Url | None = None
     conda_fallback: Url | None = None
     python_mirror: Url | None = None
@@ -346,6 +349,11 @@ def _from_file(path: Path) -> dict[str, Any]:
 
 def mirrors() -> dict[str, dict[str, str]]:
     return _from_file(data.MATRIX / "mirrors.toml")
+
+
+def usual_index(name: str) -> str:
+    """The maker's own address for one of VENDOR_INDEXES."""
+    return next(preset[name] for preset in mirrors().values() if name in preset)
 
 
 def load(flags: Mapping[str, Any]) -> Settings:

@@ -25,7 +25,7 @@ def write(path, text):
     path.chmod(0o755)
 
 
-def install(root, version="9.1.0", *, layout="cann", nnal=True):
+def install(root, version="9.1.0", *, layout="cann", nnal=True, ops="910b"):
     """`layout` is "cann", or "ascend-toolkit/latest" as in older installations."""
     home = root / layout
     info = f"package_name=Ascend-cann-toolkit\nversion={version}\ninnerversion=V100R001\n"
@@ -35,6 +35,9 @@ def install(root, version="9.1.0", *, layout="cann", nnal=True):
     write(home / "bin/bisheng", "#!/bin/sh\nexit 1\n")
     write(home / "bin/cmake", CMAKE.format(python=sys.executable, record=str(root / "cmake.json")))
     write(root / "driver/version.info", "Version=25.3.rc1\nascendhal_version=7.35.23\n")
+    if ops:
+        info = f"package_name=Ascend-cann-{ops}-ops\nversion={version}\n"
+        write(home / f"{ARCH}-linux/ascend_ops_install.info", info)
     if nnal:
         atb = f"    Ascend-cann-atb : {version}\n    Ascend-cann-atb Version : {version}.B020\n"
         write(root / "nnal/atb/latest/version.info", atb)
@@ -59,6 +62,17 @@ def table(*chips):
     return "\n".join([*lines, "| 0       0 | 81234 | python3 | 26838 |", rule, ""])
 
 
+TABLE_OF_A_950 = """
+| NPU ID | Name        | Health       | Power(W)    Temp(C)           Hugepages-Usage(page) |
+|        |             | Bus-Id       | NPU Util(%) Memory-Usage(MB)  HBM-Usage(MB)         |
++========+=============+==============+=====================================================+
+| 3      | Ascend950PR | OK           | 200.0       50                0     / 0             |
+|        |             | 0000:01:00.0 | 0           0    / 0          5000  / 131072        |
++========+=============+==============+=====================================================+
+"""
+
+
 def npu_smi(folder, name):
-    write(folder / "npu-smi", f"#!/bin/sh\ncat <<'END'\n{table((0, 0, name, '1 / 65536'))}END\n")
+    text = TABLE_OF_A_950 if "950" in name else table((0, 0, name, "1 / 65536"))
+    write(folder / "npu-smi", f"#!/bin/sh\ncat <<'END'\n{text}END\n")
     return folder

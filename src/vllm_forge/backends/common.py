@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 from packaging.version import Version
 
-from vllm_forge import process
+from vllm_forge import data, process
 from vllm_forge.context import Context
 from vllm_forge.envs import emulator, uv
 from vllm_forge.envs.conda import OLDEST_HOST_GLIBC
@@ -131,3 +132,9 @@ def preview(
             for item in items
         ],
     }
+
+
+def matrix_to_write(ctx: Context) -> Path:
+    """Where `lock` puts a release's files."""
+    elsewhere = "out" in ctx.settings.model_fields_set or not data.IN_CHECKOUT
+    return ctx.settings.out / data.MATRIX.name if elsewhere else data.MATRIX

@@ -106,6 +106,8 @@ class HostReport:
 
 class Backend(ABC):
     name: str
+    installs_compiler = True
+    """Whether `install` adds our GCC for a result that compiles while it runs."""
 
     def _lacks(self, task: str) -> NoReturn:
         raise RequestError(
@@ -121,6 +123,13 @@ class Backend(ABC):
     def releases(self, target: str) -> list[str]:
         """The listed releases of vLLM, the oldest first."""
 
+    def default_release(self, target: str) -> str:
+        return self.releases(target)[-1]
+
+    def newer_plugins(self, ctx: Context) -> dict[str, str | None]:
+        """For each plugin that it needs, the newest release if that is not listed yet."""
+        return {}
+
     def describe(self, ctx: Context, target: str) -> dict[str, Any]:
         """What `targets` prints beyond the keys that every target has."""
         return {}
@@ -133,7 +142,7 @@ class Backend(ABC):
         return {"task": "build", "required_checks": self.targets()[target].required_checks}
 
     def list_release(self, ctx: Context) -> dict[str, Any] | None:
-        """Write the files that list --vllm. None if this back end lists its releases by hand."""
+        """Write the files that list a release. None if the options are not for this back end."""
         return None
 
     def oldest_backtested(self) -> Version | None:
@@ -180,6 +189,10 @@ class Backend(ABC):
         """Raise HostError unless the result can run on this host."""
         return
 
+    def host_compiler(self, record: Manifest) -> Path | None:
+        """The host's C++ compiler, if this result needs that one. Raises if the host has none."""
+        return None
+
     def check_installed(self, ctx: Context, venv: Venv) -> None:
         """Raise unless the kernels of a new installation load."""
         return
@@ -194,8 +207,13 @@ class Backend(ABC):
         """`env` with what the hardware needs. Without `nodes`, vLLM places its own threads."""
         return env
 
-    def base_image(self, record: Manifest) -> str | None:
+    def base_image(self, record: Manifest, system: str | None) -> str | None:
+        """`system` is a name for --base, such as openeuler; None for the usual one."""
         return None
+
+    def container_options(self, record: Manifest) -> list[str]:
+        """What `docker run` needs to reach the hardware."""
+        return []
 
     # Publishing
 
@@ -209,3 +227,6 @@ class Backend(ABC):
     def vendor_index(self) -> str | None:
         """The public index that its locks need. Such a result installs only from its lock."""
         return None
+
+    def advice_for_unresolved(self) -> str:
+        return "Build it again with an index that has that."

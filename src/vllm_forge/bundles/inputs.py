@@ -38,7 +38,8 @@ class Inputs:
         if origin.snapshot:
             self._copy(option, origin.snapshot, origin.project)
             place = self.root / self.options[option][-1].removeprefix(self.prefix)
-            if origin.version:
+            stated = (place / "PKG-INFO").read_bytes() if (place / "PKG-INFO").is_file() else b""
+            if origin.version and f"Version: {origin.version}".encode() not in stated.splitlines():
                 (place / "PKG-INFO").write_text(
                     f"Metadata-Version: 2.1\nName: {origin.project}\nVersion: {origin.version}\n"
                 )

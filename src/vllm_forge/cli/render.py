@@ -103,6 +103,9 @@ def build(result: Result) -> Iterator[str]:
     yield from _left_out(result)
     for wheel in result["wheels"]:
         yield _near(f"{result['path']}/{wheel['file']}")
+    if lacking := ", ".join(result["unresolved"]):
+        yield f"This result will not install, because no configured index has {lacking}."
+        yield backends.for_target(result["target"]).advice_for_unresolved()
 
 
 def clean(result: Result) -> Iterator[str]:
@@ -120,7 +123,7 @@ def host(result: Result) -> Iterator[str]:
     for note in result.get("host", ()):
         yield _row(note["name"], note["detail"])
         if note["fix"]:
-            yield _row("", f"{note['status']}: {note['fix']}")
+            yield from (_row("", line) for line in f"{note['status']}: {note['fix']}".splitlines())
 
 
 def doctor(result: Result) -> Iterator[str]:
@@ -180,6 +183,7 @@ def probe(result: Result) -> Iterator[str]:
 def image(result: Result) -> Iterator[str]:
     yield _row("context", _near(result["path"]))
     yield f"Built {result['tag']}." if result["engine"] else f"Build it with: {result['command']}"
+    yield f"Run it with: {result['run']}"
 
 
 def explain(result: Result) -> Iterator[str]:
@@ -198,6 +202,9 @@ def matrix(result: Result) -> Iterator[str]:
 def newer(result: Result) -> Iterator[str]:
     found = result["vllm"]
     yield f"vLLM {found} is out." if found else f"Nothing is newer than {result['listed']}."
+    yield from (
+        f"{name} {version} is out." for name, version in result["plugins"].items() if version
+    )
 
 
 def backtest(result: Result) -> Iterator[str]:

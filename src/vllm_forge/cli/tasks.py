@@ -42,7 +42,8 @@ TASKS = {
         "Write one archive with all that a build needs on a machine without a network.", "bundle"
     ),
     "lock": Task(
-        "Write the data file and the locks that list a vLLM release for the CPU targets.", "matrix"
+        "Write the data file and the locks that list a release of vLLM or of the Ascend plugin.",
+        "matrix",
     ),
     "containerfile": Task(
         "Write a Containerfile that compiles an Ascend stack in upstream's CANN image.", "image"
@@ -84,7 +85,9 @@ TASKS = {
         "List a release's CI jobs, as GitHub Actions takes them. The filters take * and ?.",
         "matrix",
     ),
-    "newer": Task("Name the newest vLLM release, if it is not listed yet.", "matrix"),
+    "newer": Task(
+        "Name the newest releases of vLLM and its plugin that are not listed yet.", "matrix"
+    ),
     "backtest": Task(
         "Patch and configure each vLLM release with only the data of the releases before it.",
         "backtest",

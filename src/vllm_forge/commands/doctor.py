@@ -21,7 +21,7 @@ from vllm_forge.host import numa, resources
 from vllm_forge.host.resources import GIB, MIB
 from vllm_forge.matrix import catalog
 from vllm_forge.matrix.schema import Release
-from vllm_forge.settings import FLAT, VENDOR_INDEXES
+from vllm_forge.settings import FLAT, VENDOR_INDEXES, usual_index
 from vllm_forge.store.download import STATUS_ADVICE
 from vllm_forge.store.http import HEADERS
 
@@ -94,7 +94,7 @@ def _mirror(name: str, setting: str, url: str, needed: bool) -> Note:
     return Note(name, f"{url} answers {code}", status, fix)
 
 
-def _mirrors(ctx: Context) -> Iterator[Note]:
+def _mirrors(ctx: Context, target: str | None) -> Iterator[Note]:
     settings = ctx.settings
     if settings.offline:
         yield Note("mirrors", "not tried, because of --offline")
@@ -115,9 +115,12 @@ def _mirrors(ctx: Context) -> Iterator[Note]:
         chosen = settings.torch_index != "auto"
         index = settings.torch_index if chosen else indexes.TORCH_CPU_INDEX
         wanted.append(("torch", "TORCH_INDEX", page(index, "torch"), chosen))
+    usual = target and backends.for_target(target).vendor_index()
     for name, package in VENDOR_INDEXES.items():
-        if url := getattr(settings, name):
-            wanted.append((name.removesuffix("_index"), name.upper(), page(url, package), True))
+        chosen = (url := getattr(settings, name)) not in ("auto", "none")
+        if chosen or (url == "auto" and usual == usual_index(name)):
+            address = page(url if chosen else usual_index(name), package)
+            wanted.append((name.removesuffix("_index"), name.upper(), address, chosen))
     with ThreadPoolExecutor() as pool:
         notes = {note.name: note for note in pool.map(lambda each: _mirror(*each), wanted)}
     if "conda2" in notes and (notes["conda"].status, notes["conda2"].status) == ("problem", "ok"):
@@ -126,10 +129,16 @@ def _mirrors(ctx: Context) -> Iterator[Note]:
 
 
 def doctor(ctx: Context) -> dict[str, Any]:
+    if asked := ctx.settings.target:
+        backends.for_target(asked)  # it refuses an unknown one
     reports = [backend.examine_host(ctx) for backend in backends.every()]
+    offers = [each.build_options for each in reversed(reports) if each.build_options]
+    options = next(
+        (each for each in offers if asked in (None, each["target"])),
+        {"target": asked} if asked else {},
+    )
     notes = [note for each in reports for note in each.notes]
-    notes += [*_resources(ctx), *_system(ctx), *_mirrors(ctx)]
-    options = next((each.build_options for each in reversed(reports) if each.build_options), {})
+    notes += [*_resources(ctx), *_system(ctx), *_mirrors(ctx, options.get("target"))]
     words = "".join(f" --{name} {value}" for name, value in options.items())
     report = {
         "host": [asdict(note) for note in notes],

@@ -37,6 +37,7 @@ _INSTALL = (
 
 class _Recipe(DataFile):
     base: str
+    systems: dict[str, str]
 
 
 def _reference(text: str) -> str:
@@ -46,9 +47,18 @@ def _reference(text: str) -> str:
     return text
 
 
+def _run_line(program: str, record: Manifest, tag: str) -> str:
+    hardware = backends.for_result(record).container_options(record)
+    words = [program, "run", "--shm-size=1g", "--publish=127.0.0.1:8000:8000", *hardware]
+    return shlex.join([*words, tag, "MODEL"])
+
+
 def _containerfile(ctx: Context, record: Manifest, tag: str, wheel: Path) -> str:
     recipe, mirror = catalog.read(_RECIPE / "recipe.toml", _Recipe), ctx.settings.mirror
-    base = backends.for_result(record).base_image(record)
+    backend, asked = backends.for_result(record), ctx.settings.base
+    if asked is None or asked in recipe.systems:
+        asked = backend.base_image(record, asked) or recipe.systems.get(asked or "", recipe.base)
+    compilers = record.requires.cxx_compiler and not backend.installs_compiler
     index = ["--index-url", mirrors()[mirror]["index_url"]] if mirror else []
     # The exec form, which no shell reads.
     pip = ["/opt/forge/bin/pip", "install", "--no-cache-dir", *index, f"toolkit/{wheel.name}"]
@@ -56,8 +66,9 @@ def _containerfile(ctx: Context, record: Manifest, tag: str, wheel: Path) -> str
     options += [f"--mirror={mirror}"] if mirror else []
     return Template((_RECIPE / f"{_FILE}.in").read_text(encoding="utf-8")).substitute(
         title=json.dumps(f"vLLM {record.version} for {record.target}"),
-        tag=tag,
-        base=_reference(ctx.settings.base or base or recipe.base),
+        base=_reference(asked),
+        run=_run_line("docker", record, tag),
+        prepare=json.dumps(["sh", "prepare.sh", *["--compiler"] * compilers]),
         toolkit=json.dumps(pip),
         dependencies=json.dumps([*_INSTALL, "dependencies", *options]),
         install=json.dumps([*_INSTALL, "result", *options]),
@@ -73,11 +84,17 @@ def image(ctx: Context, path: str) -> dict[str, Any]:
     )
     tag, folder = _reference(ctx.settings.tag or f"vllm:{name}"), ctx.settings.out / "images" / name
     minor = record.requires.python
-    wanted = packages.of(ctx, artifact, lambda: python.provide(ctx, python.choose(ctx, [minor])))
+    wanted = packages.of(
+        ctx,
+        artifact,
+        backends.for_result(record).installs_compiler,
+        lambda: python.provide(ctx, python.choose(ctx, [minor])),
+    )
     with build_context(ctx, folder, "result") as draft:
         files.write(draft / "dependencies" / packages.FILE_NAME, wanted.model_dump_json(indent=2))
         text = _containerfile(ctx, record, tag, toolkit.wheel(draft / "toolkit"))
         (draft / _FILE).write_text(text, encoding="utf-8")
+        shutil.copyfile(_RECIPE / "prepare.sh", draft / "prepare.sh")
         for file in (manifest.FILE_NAME, record.lock.file, *(w.file for w in record.wheels)):
             shutil.copyfile(artifact.path / file, draft / "result" / file)
     found = engine.find(ctx, ctx.settings.engine or "auto")
@@ -86,7 +103,13 @@ def image(ctx: Context, path: str) -> dict[str, Any]:
     argv += ["--platform", _PLATFORMS[record.arch], str(folder)]
     if found:
         engine.build(ctx, argv)
-    return {"path": str(folder), "tag": tag, "engine": found, "command": shlex.join(argv)}
+    return {
+        "path": str(folder),
+        "tag": tag,
+        "engine": found,
+        "command": shlex.join(argv),
+        "run": _run_line(found or "docker", record, tag),
+    }
 
 
 def containerfile(ctx: Context) -> dict[str, Any]:

@@ -111,6 +111,7 @@ def _check_host(ctx: Context, record: Manifest) -> None:
     installation.check_system(ctx, record)
     if not ctx.settings.other_host:
         backends.for_result(record).check_hardware(ctx, record)
+        backends.for_result(record).host_compiler(record)
     if ctx.settings.python not in (None, record.requires.python):
         raise invalid_choice(
             "Python for this result", ctx.settings.python, [record.requires.python]
@@ -129,7 +130,11 @@ def _from_result(ctx: Context, artifact: Artifact, record: Manifest) -> None:
             "Add --upgrade to replace that, or choose another --prefix.",
         )
     wanted = packages.of(
-        ctx, artifact, lambda: filling.any_python(ctx, record.requires.python), earlier
+        ctx,
+        artifact,
+        backends.for_result(record).installs_compiler,
+        lambda: filling.any_python(ctx, record.requires.python),
+        earlier,
     )
     if not earlier or earlier.result:
         wanted = wanted.model_copy(update={"result": str(artifact.path)})
@@ -175,11 +180,14 @@ def install(ctx: Context, path: str) -> dict[str, Any]:
         _from_result(ctx, artifact, record)
     done = installation.find(prefix)
     assert done is not None
+    compiler = done.compiler
+    if not (compiler or ctx.settings.other_host):
+        compiler = backends.for_result(record).host_compiler(record)
     return {
         "prefix": str(prefix),
         "target": record.target,
         "version": record.version,
         "python": str(done.venv.python),
-        "compiler": done.compiler and str(done.compiler),
+        "compiler": compiler and str(compiler),
         "extras": list(done.packages.extras) if done.packages else [],
     }

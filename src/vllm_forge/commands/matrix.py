@@ -17,14 +17,15 @@ from vllm_forge.sources import listing
 
 
 def _jobs(vllm: Version | None, build_number: int | None) -> Iterator[dict[str, Any]]:
-    """Of the targets that list `vllm`; without it, each target's newest release.
+    """Of the targets that list `vllm`; without it, each target's default release.
 
     An option that does not apply is empty, which as a variable counts as unset.
     """
     listed = jobs.load()
     for row in listed.jobs:
         backend, own = backends.for_target(row.target), row.model_extra or {}
-        if fitting := [v for v in backend.releases(row.target) if vllm in (None, Version(v))]:
+        wanted = vllm or Version(backend.default_release(row.target))
+        if fitting := [v for v in backend.releases(row.target) if wanted == Version(v)]:
             yield {
                 "name": f"{row.target}-{own.get('isa') or row.arch}",
                 **dict.fromkeys(listed.options, ""),
@@ -67,10 +68,11 @@ def newer(ctx: Context) -> dict[str, Any]:
     listed = Version(catalog.releases(Release)[-1].version)
     released = listing.final_releases(ctx, indexes.main_index(ctx.settings), "vllm")
     newest = max((version for version in released if version > listed), default=None)
-    return {"listed": str(listed), "vllm": newest and str(newest)}
+    plugins = {k: v for backend in backends.every() for k, v in backend.newer_plugins(ctx).items()}
+    return {"listed": str(listed), "vllm": newest and str(newest), "plugins": plugins}
 
 
 def lock(ctx: Context) -> dict[str, Any]:
-    if not ctx.settings.vllm:
-        raise RequestError("No release was given.", "Pass --vllm with its number.")
-    return next(filter(None, (backend.list_release(ctx) for backend in backends.every())))
+    if not (ctx.settings.vllm or ctx.settings.plugin):
+        raise RequestError("No release was given.", "Pass --vllm or --plugin with its number.")
+    return next(filter(None, (each.list_release(ctx) for each in reversed(backends.every()))))

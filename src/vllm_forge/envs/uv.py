@@ -20,7 +20,7 @@ from vllm_forge.context import Context, Failure
 from vllm_forge.envs import records
 from vllm_forge.envs.python import Python
 from vllm_forge.errors import DownloadError, HostError
-from vllm_forge.settings import FLAT, PREFIX, VENDOR_INDEXES
+from vllm_forge.settings import FLAT, PREFIX, VENDOR_INDEXES, usual_index
 from vllm_forge.store.download import NETWORK_ADVICE, TIMEOUT
 
 TORCH_FAMILY = ("torch", "torchaudio", "torchcodec", "torchvision")
@@ -82,28 +82,43 @@ class Venv:
         return max(found, key=lambda site: (self.bin / site.parent.name).exists())
 
 
-def torch_index(ctx: Context) -> str | None:
-    """The index of torch's CPU builds, or None to take torch from the main index."""
+def _if_it_answers(
+    ctx: Context, name: str, index: str, project: str, yes: str, no: str
+) -> str | None:
+    """The index that the setting `name` gives, where `auto` means `index`."""
     if ctx.store.bundle:
         return None
-    if ctx.settings.torch_index != "auto":
-        return None if ctx.settings.torch_index == "none" else ctx.settings.torch_index
+    if (given := getattr(ctx.settings, name)) != "auto":
+        return None if given == "none" else str(given)
     if ctx.store.offline:
-        ctx.chose("torch_index", ctx.store.recall("torch_index") or "none", "as when last online")
-    elif "torch_index" not in ctx.choices:
+        ctx.chose(name, ctx.store.recall(name) or "none", "as when last online")
+    elif name not in ctx.choices:
         import requests
 
         from vllm_forge.store.http import HEADERS
 
         try:
-            page = f"{indexes.TORCH_CPU_INDEX}/torch/"
-            requests.head(page, headers=HEADERS, timeout=5).raise_for_status()
-            ctx.chose("torch_index", indexes.TORCH_CPU_INDEX, "it has the CPU builds")
+            requests.head(f"{index}/{project}/", headers=HEADERS, timeout=5).raise_for_status()
+            ctx.chose(name, index, yes)
         except requests.RequestException:
-            why = "PyTorch's index does not answer; the main index's build brings 3 GB of CUDA"
-            ctx.chose("torch_index", "none", why)
-        ctx.store.remember("torch_index", ctx.choices["torch_index"])
-    return None if ctx.choices["torch_index"] == "none" else ctx.choices["torch_index"]
+            ctx.chose(name, "none", no)
+        ctx.store.remember(name, ctx.choices[name])
+    return None if ctx.choices[name] == "none" else ctx.choices[name]
+
+
+def torch_index(ctx: Context) -> str | None:
+    """The index of torch's CPU builds, or None to take torch from the main index."""
+    no = "PyTorch's index does not answer; the main index's build brings 3 GB of CUDA"
+    return _if_it_answers(
+        ctx, "torch_index", indexes.TORCH_CPU_INDEX, "torch", "it has the CPU builds", no
+    )
+
+
+def vendor_index(ctx: Context, name: str) -> str | None:
+    """That of a hardware maker; `name` is one of VENDOR_INDEXES."""
+    index = usual_index(name)
+    yes, no = "it has what the main index lacks", f"{index} does not answer"
+    return _if_it_answers(ctx, name, index, VENDOR_INDEXES[name], yes, no)
 
 
 def _uv(ctx: Context, args: process.Argv, failure: Failure, **variables: str) -> None:
@@ -184,7 +199,7 @@ def install_lock(
     vendors = [name for name, package in VENDOR_INDEXES.items() if package in locked]
     hints = (f" If the lock was made with {PREFIX}{n.upper()}, it needs that too." for n in vendors)
     if lock:
-        install(lock, "".join(hints), main, *(getattr(ctx.settings, name) for name in vendors))
+        install(lock, "".join(hints), main, *(vendor_index(ctx, name) for name in vendors))
 
 
 def install_intact(

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Annotated, Literal
 
 from packaging.version import Version
-from pydantic import BaseModel, ConfigDict, StringConstraints
+from pydantic import BaseModel, ConfigDict, Field, StringConstraints
 
 Sha256 = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{64}$")]
 
@@ -71,6 +71,8 @@ class Archive(Data):
     file: str
     sha256: Sha256
     size: int
+    url: str | None = Field(default=None, exclude=True)
+    """For this run, if it is not on the main index."""
 
 
 class _Pin(Data):

@@ -59,6 +59,10 @@ def fill(
         for name, tool in {"g++": gcc.tool("g++"), "openssl": gcc.prefix / "bin/openssl"}.items():
             if not os.path.lexists(venv.bin / name):
                 (venv.bin / name).symlink_to(tool)
+    else:  # from an earlier installation, where they would hide the host's
+        for link in (venv.bin / "g++", venv.bin / "openssl"):
+            if link.is_symlink() and link.resolve().is_relative_to((venv.root / OURS).resolve()):
+                link.unlink()
 
 
 def compile_modules(ctx: Context, venv: uv.Venv, names: Collection[str]) -> None:

@@ -31,7 +31,9 @@ class Installation:
 
     @property
     def compiler(self) -> Path | None:
-        return next(self.venv.root.glob(f"{OURS}/toolchain/bin/*-g++"), None)
+        """Our GCC, unless this installation is to use the host's compiler."""
+        is_ours = not (known := self.packages) or known.cxx_compiler
+        return next(self.venv.root.glob(f"{OURS}/toolchain/bin/*-g++"), None) if is_ours else None
 
     @property
     def packages(self) -> Packages | None:

@@ -25,6 +25,7 @@ class Packages(Data):
     python: str
     lock_glibc: str
     cxx_compiler: bool
+    """Whether our GCC goes into the environment."""
     lock: str
     """The result's."""
     extras: dict[str, tuple[str, ...]] = {}
@@ -56,7 +57,11 @@ def read(folder: Path) -> Packages | None:
 
 
 def of(
-    ctx: Context, artifact: Artifact, python: Callable[[], Python], earlier: Packages | None = None
+    ctx: Context,
+    artifact: Artifact,
+    our_compiler: bool,
+    python: Callable[[], Python],
+    earlier: Packages | None = None,
 ) -> Packages:
     """With the extras of --extra, and those of `earlier`. Only new ones need the network."""
     record = artifact.record
@@ -66,7 +71,7 @@ def of(
         arch=record.arch,
         python=needs.python,
         lock_glibc=needs.lock_glibc,
-        cxx_compiler=needs.cxx_compiler,
+        cxx_compiler=needs.cxx_compiler and our_compiler,
         lock=artifact.lock,
     )
     offered = extras.offered(wheel.metadata, record.links, needs.python, record.arch)

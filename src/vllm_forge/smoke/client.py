@@ -8,13 +8,13 @@ from vllm_forge.serving.client import Mismatch
 from vllm_forge.serving.endpoint import Endpoint
 from vllm_forge.serving.probe import Probe
 
-_LOGPROB_TOLERANCE = 0.02
+LOGPROB_TOLERANCE = 0.02
 
 
 class ReferenceProbe(Probe):
-    def __init__(self, endpoint: Endpoint, reference: Any) -> None:
+    def __init__(self, endpoint: Endpoint, reference: Any, tolerance: float) -> None:
         super().__init__(endpoint, reference["model"])
-        self._samples = reference["samples"]
+        self._samples, self._tolerance = reference["samples"], tolerance
 
     def _ask(self, path: str, **body: Any) -> Any:
         return self.post(path, ignore_eos=True, return_token_ids=True, **body).json()["choices"][0]
@@ -33,7 +33,7 @@ class ReferenceProbe(Probe):
         sample = self._samples[0]
         got = self._complete(sample, temperature=0, logprobs=2)["logprobs"]["token_logprobs"]
         for ours, theirs in zip(got, sample["logprobs"], strict=True):
-            if not abs(ours - theirs) <= _LOGPROB_TOLERANCE:
+            if not abs(ours - theirs) <= self._tolerance:
                 raise Mismatch(f"a log probability is {ours:.3f}; transformers' is {theirs:.3f}")
 
     def sampling(self) -> None:

@@ -136,6 +136,7 @@ def prepare(
     python: Python,
     lock: str,
     source: Path | None = None,
+    our_compiler: bool = True,
 ) -> CheckEnvironment | None:
     """None if only the audit will run."""
     if not scope.runs("kernels"):
@@ -154,7 +155,9 @@ def prepare(
     return replace(
         shared,
         reference=_reference(ctx, plain) if scope.runs("generate") else None,
-        toolchain=toolchain.prepare(ctx, platform) if scope.runs("serve") else None,
+        toolchain=toolchain.prepare(ctx, platform)
+        if our_compiler and scope.runs("serve")
+        else None,
         test_tools=_test_tools(ctx, python, platform) if scope.runs("upstream") else None,
         source=source if scope.runs("upstream") else None,
     )

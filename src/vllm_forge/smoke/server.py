@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import socket
 import time
+from collections.abc import Mapping
 
 import requests
 
@@ -12,7 +13,7 @@ from vllm_forge.context import blame_host, explain
 from vllm_forge.serving.endpoint import Endpoint
 from vllm_forge.settings import flag
 from vllm_forge.smoke import levels
-from vllm_forge.smoke.client import ReferenceProbe
+from vllm_forge.smoke.client import LOGPROB_TOLERANCE, ReferenceProbe
 from vllm_forge.smoke.sandbox import ENGINE, TIMEOUT, Sandbox
 from vllm_forge.wheels.checks import Check, failed
 
@@ -48,21 +49,28 @@ def _became_healthy(child: process.Child, endpoint: Endpoint) -> bool:
     return True
 
 
-def check(box: Sandbox, small_shared_memory: bool) -> list[Check]:
+def check(
+    box: Sandbox,
+    small_shared_memory: bool,
+    env: Mapping[str, str] | None = None,
+    engine: Mapping[str, object] = ENGINE,
+    tolerance: float = LOGPROB_TOLERANCE,
+) -> list[Check]:
+    """Without `env`, the server gets our compiler."""
     reference, port = box.reference, _free_port()
-    options = ENGINE | {"host": "127.0.0.1", "port": port, "generation_config": "vllm"}
+    options = {**engine, "host": "127.0.0.1", "port": port, "generation_config": "vllm"}
     if reference["chat_template"]:
         options["chat_template"] = reference["chat_template"]
     argv = [str(box.venv.bin / "vllm"), "serve", reference["model"]]
     argv += [f"{flag(name)}={value}" for name, value in options.items()]
-    env, remark = box.env | compiler_variables(box), None
+    env, remark = box.env | dict(env or compiler_variables(box)), None
     if small_shared_memory:
         env["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
         remark = "with VLLM_ENABLE_V1_MULTIPROCESSING=0, since /dev/shm is too small for a worker"
 
     health, *others = levels.SERVE
     endpoint = Endpoint(f"http://127.0.0.1:{port}/v1", None)
-    client = ReferenceProbe(endpoint, reference)
+    client = ReferenceProbe(endpoint, reference, tolerance)
     with process.start(argv, box.ctx.log, env=env, cwd=box.home) as child:
         started = _became_healthy(child, endpoint)
         answers = [client.check(name.removeprefix("serve.")) for name in others] if started else []

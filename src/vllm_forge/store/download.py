@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shutil
 from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 
@@ -55,6 +56,31 @@ def is_downloaded(store: Store, name: str, sha256: str) -> bool:
     return bool(_supplied(store, name, sha256)) or store.has("downloads", [name, sha256])
 
 
+def _transfer(name: str, url: str, path: Path, advance: Advance) -> None:
+    from requests import RequestException
+
+    from vllm_forge.store import http
+
+    try:
+        http.transfer(url, path, advance, TIMEOUT)
+    except RequestException as error:
+        raise DownloadError(f"Could not download {name}: {error}", advice_for(error)) from error
+    except DownloadError as error:
+        raise DownloadError(f"Could not download {name}: {error}", error.advice) from error
+
+
+def unpinned(store: Store, name: str, url: str, advance: Advance) -> Path:
+    """A file whose hash nobody gives. `download` then finds it by the hash that it first had."""
+    if known := store.recall(["sha256", url]):
+        return download(store, name, known, lambda: url, advance)
+    with store.scratch() as scratch:
+        _transfer(name, url, path := scratch / name, advance)
+        sha256 = file_sha256(path)
+        folder = store.entry("downloads", [name, sha256], lambda out: shutil.move(path, out / name))
+    store.remember(["sha256", url], sha256)
+    return folder / name
+
+
 def download(
     store: Store,
     name: str,
@@ -70,20 +96,10 @@ def download(
         return path
 
     def make(folder: Path) -> None:
-        from requests import RequestException
-
-        from vllm_forge.store import http
-
         store.need_network(name)
         url, part = locate(), folder.with_suffix(".part")  # outlives a run that is cut short
         for was_resumed in (True, False)[not part.exists() :]:
-            try:
-                http.transfer(url, part, advance, TIMEOUT)
-            except RequestException as error:
-                message = f"Could not download {name}: {error}"
-                raise DownloadError(message, advice_for(error)) from error
-            except DownloadError as error:
-                raise DownloadError(f"Could not download {name}: {error}", error.advice) from error
+            _transfer(name, url, part, advance)
             if (found := file_sha256(part)) in allowed:
                 part.rename(folder / name)
                 return

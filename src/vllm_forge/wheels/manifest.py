@@ -112,6 +112,10 @@ class PluginBuilt(_Part):
     operators: tuple[str, ...]
     ai_cpu_operators: tuple[str, ...]
     git: GitState | None = None
+    image: str | None = None
+    """The CANN image that upstream serves this release from."""
+    overrides: tuple[str, ...] = ()
+    """Requirements that the lock follows in place of the wheels' own."""
 
 
 class Manifest(_Part):

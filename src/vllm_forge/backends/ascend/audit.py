@@ -112,10 +112,12 @@ class SetAudit:
             yield f"the lock lacks the torch that torch-npu {record.plugin.torch_npu} is built for"
 
     def _requirements(self) -> Iterator[Requirement]:
-        """Those of both wheels that apply to the hosts, after the recipe's overrides."""
+        """Those of both wheels that apply to the hosts, after the overrides."""
         python = self.record.requires.python
         hosts = {"platform_machine": self.record.arch, "python_version": python, "extra": ""}
-        overrides = {item.name: item for item in map(Requirement, recipe.load().overrides)}
+        assert self.record.plugin is not None
+        followed = map(Requirement, (*recipe.load().overrides, *self.record.plugin.overrides))
+        overrides = {canonicalize_name(item.name): item for item in followed}
         for item in map(Requirement, (*self.vllm.requirements, *self.plugin.requirements)):
             if not item.marker or item.marker.evaluate(hosts | {"python_full_version": python}):
                 yield overrides.get(canonicalize_name(item.name), item)
@@ -145,8 +147,7 @@ def complete(unresolved: Sequence[str]) -> Check:
         return Check(name="audit.complete", status="passed")
     reason = (
         f"no configured index has {', '.join(unresolved)}, so this stack cannot generate yet; "
-        f"build again with VLLM_FORGE_ASCEND_INDEX set to one that does, such as "
-        f"{recipe.load().index}"
+        f"build again with VLLM_FORGE_ASCEND_INDEX set to one that does"
     )
     return Check(name="audit.complete", status="not_run", reason=reason)
 

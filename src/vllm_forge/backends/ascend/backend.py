@@ -2,41 +2,66 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from vllm_forge.backends.ascend import (
     artifact,
     cann,
     container,
+    doctor,
     host,
+    launcher,
+    listing,
+    published,
     recipe,
     request,
     schema,
     shipment,
+    stacks,
 )
 from vllm_forge.backends.ascend.job import AscendJob
+from vllm_forge.backends.ascend.schema import Ascend
 from vllm_forge.backends.protocol import Backend, Rows
 from vllm_forge.context import Context
+from vllm_forge.envs import records
 from vllm_forge.envs.uv import Venv
+from vllm_forge.errors import HostError
 from vllm_forge.host.numa import Node
+from vllm_forge.serving.installation import OURS
+from vllm_forge.settings import usual_index
 from vllm_forge.wheels.manifest import Manifest
 from vllm_forge.wheels.wheel import Wheel
 
 
 class AscendBackend(Backend):
     name = "ascend"
+    installs_compiler = False
     targets = staticmethod(schema.targets)
     shipment = staticmethod(shipment.gather)
     container = staticmethod(container.write)
     audit = staticmethod(artifact.audit)
     smoke = staticmethod(artifact.smoke)
-    examine_host = staticmethod(host.examine)
+    examine_host = staticmethod(doctor.examine)
     check_hardware = staticmethod(host.check_hardware)
     machine = staticmethod(host.machine)
 
     def releases(self, target: str) -> list[str]:
-        return [each.stack.vllm for each in schema.stacks()]
+        return [each.stack.vllm for each in self._stacks(target)]
+
+    def _stacks(self, target: str) -> list[Ascend]:
+        return [s for s in schema.stacks() if schema.targets()[target].takes(s.stack.plugin)]
+
+    def default_release(self, target: str) -> str:
+        return stacks.default().stack.vllm
+
+    def newer_plugins(self, ctx: Context) -> dict[str, str | None]:
+        return {published.NAME: listing.newer(ctx)}
+
+    def list_release(self, ctx: Context) -> dict[str, Any] | None:
+        return listing.write(ctx) if ctx.settings.plugin else None
 
     def describe(self, ctx: Context, target: str) -> dict[str, Any]:
         own, fields = (
@@ -45,10 +70,10 @@ class AscendBackend(Backend):
         )
         return {
             "soc_version": own.soc_version,
-            "kernels": ["auto", "source", *["prebuilt"] * own.prebuilt],
+            "kernels": ["auto", "source", "prebuilt"],
             "stacks": [
                 row.stack.model_dump(include=fields) | {"glibc": row.glibc}
-                for row in schema.stacks()
+                for row in self._stacks(target)
             ],
         }
 
@@ -57,7 +82,7 @@ class AscendBackend(Backend):
         yield "--arch", ", ".join(described["arches"])
         yield "--kernels", ", ".join(described["kernels"])
         for stack in described["stacks"]:
-            pins = f"torch {stack['torch']}, CANN {stack['cann']}"
+            pins = f"plugin {stack['plugin']}, torch {stack['torch']}, CANN {stack['cann']}"
             yield "--vllm", f"{stack['vllm']}: {pins}, Python {', '.join(stack['pythons'])}"
 
     def release_job(self, target: str, options: Mapping[str, str]) -> dict[str, Any]:
@@ -83,10 +108,31 @@ class AscendBackend(Backend):
     ) -> dict[str, str]:
         found = host.device(ctx).cann
         assert found is not None
+        if (venv.bin / "g++").resolve().is_relative_to((venv.root / OURS).resolve()):
+            raise HostError(
+                f"{venv.root} holds a GCC whose libraries do not load beside torch-npu.",
+                "Run `install` again with its result, which takes that compiler off PATH.",
+            )
         return cann.environment(found, env)
 
-    def base_image(self, record: Manifest) -> str:
-        return recipe.load().base_image.format(**record.requires.model_dump())
+    def host_compiler(self, record: Manifest) -> Path | None:
+        return launcher.compiler() if record.requires.cxx_compiler else None
+
+    def check_installed(self, ctx: Context, venv: Venv) -> None:
+        if "triton-ascend" in records.installed(venv.site_packages):
+            found = host.device(ctx).cann
+            assert found is not None
+            launcher.check(ctx, venv, found)
+
+    def base_image(self, record: Manifest, system: str | None) -> str:
+        named = record.plugin and record.plugin.image
+        image = named or recipe.load().base_image.format(**record.requires.model_dump())
+        return re.sub(r"ubuntu[\d.]+", "openeuler24.03", image) if system else image
+
+    def container_options(self, record: Manifest) -> list[str]:
+        devices = (f"--device=/dev/{name}" for name in schema.targets()[record.target].devices)
+        mounts = (f"--volume={path}:{path}:ro" for path in recipe.load().driver_mounts)
+        return [f"--group-add={recipe.load().device_group}", *devices, *mounts]
 
     def index_name(self, record: Manifest) -> str:
         is_prebuilt = record.plugin and record.plugin.kernels == "prebuilt"
@@ -96,7 +142,13 @@ class AscendBackend(Backend):
         return [f"{schema.targets()[record.target].description}, in an {record.arch} host"]
 
     def vendor_index(self) -> str:
-        return recipe.load().index
+        return usual_index("ascend_index")
+
+    def advice_for_unresolved(self) -> str:
+        return (
+            "Build it again with VLLM_FORGE_ASCEND_INDEX set to an index that has that, such as "
+            f"{self.vendor_index()}"
+        )
 
 
 BACKEND = AscendBackend()

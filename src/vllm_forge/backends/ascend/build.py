@@ -41,6 +41,7 @@ class AscendBuild(Build):
         wanted, tree = self._table["dependencies"], sources[plugin.NAME].path
         resolved = lock.make(ctx, target, plan.plugin, plan.platform, self._python, wanted, tree)
         self.lock, self._unresolved = resolved.text, resolved.unresolved
+        self._overrides = resolved.overrides
         pins = uv.pins(self.lock)
         is_cuda = any(name.startswith("nvidia-") for name in pins)
         self._torch = TorchUsed(version=pins["torch"].version, flavour="cuda" if is_cuda else "cpu")
@@ -125,6 +126,9 @@ class AscendBuild(Build):
                 operators=plan.operators,
                 ai_cpu_operators=tuple(o for o in stack.ai_cpu_operators if o in plan.operators),
                 git=provenance.git_state(origin),
+                image=stack.serving_image
+                and stack.serving_image.replace("{chip}", request.target.image_word),
+                overrides=self._overrides,
             ),
             left_out=plan.left_out,
             requires=Requires(

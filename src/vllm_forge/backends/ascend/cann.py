@@ -20,9 +20,25 @@ _TOOLKITS = ("cann", "ascend-toolkit")
 _SOURCE = """
 source "$FORGE_CANN" >&2 || exit
 [ -z "$FORGE_NNAL" ] || source "$FORGE_NNAL" --cxx_abi=1 >&2 || exit
-unset FORGE_CANN FORGE_NNAL
+[ -z "$FORGE_IR" ] || source "$FORGE_IR" >&2 || exit
+unset FORGE_CANN FORGE_NNAL FORGE_IR
 exec env -0
 """
+
+
+@dataclass(frozen=True)
+class Ops:
+    """The package with the operators for one chip, which Huawei ships apart from the toolkit."""
+
+    name: str
+    version: str | None
+    kernel_folders: tuple[str, ...]
+
+    def is_for(self, word: str, kernel_folder: str) -> bool:
+        return (
+            word.lower() in re.split(r"[-_]", self.name.lower())
+            or kernel_folder in self.kernel_folders
+        )
 
 
 @dataclass(frozen=True)
@@ -33,6 +49,12 @@ class Cann:
     nnal: str | None
     nnal_script: Path | None
     driver: str | None
+    ops: Ops | None
+
+    @property
+    def root(self) -> Path:
+        """The --install-path that it was installed with."""
+        return self.home.parents[1 if self.home.parent.name in _TOOLKITS else 0]
 
     @property
     def versions(self) -> dict[str, str]:
@@ -56,6 +78,13 @@ def _roots() -> list[Path]:
     return [Path(os.path.expanduser(root)) for root in _ROOTS]  # noqa: PTH111
 
 
+def _ops(home: Path, arch: str) -> Ops | None:
+    info = home / f"{arch}-linux/ascend_ops_install.info"
+    kernels = home.glob("opp/built-in/op_impl/ai_core/tbe/kernel/ascend*")
+    folders, version = tuple(sorted(path.name for path in kernels)), _field(info, "version")
+    return Ops(_field(info, "package_name") or "", version, folders) if version or folders else None
+
+
 def _toolkit(folder: Path, arch: str) -> Iterator[Cann]:
     """`folder` may be a toolkit's own, the one above its `latest`, or the one above that."""
     for top in (folder, *(folder / name for name in _TOOLKITS)):
@@ -74,6 +103,7 @@ def _toolkit(folder: Path, arch: str) -> Iterator[Cann]:
                     nnal=nnal,
                     nnal_script=atb / "set_env.sh" if atb and nnal else None,
                     driver=next(filter(None, drivers), None),
+                    ops=_ops(home, arch),
                 )
 
 
@@ -91,8 +121,9 @@ def find(arch: str, folder: Path | None = None) -> Cann | None:
 
 
 def environment(cann: Cann, base: Mapping[str, str]) -> dict[str, str]:
-    """`base` after the toolkit's and NNAL's set_env.sh."""
+    """`base` after the set_env.sh of the toolkit, of NNAL, and of the compiler for Triton."""
     scripts = {"FORGE_CANN": str(cann.script), "FORGE_NNAL": str(cann.nnal_script or "")}
+    scripts["FORGE_IR"] = str(next(cann.home.glob("share/info/ascendnpu-ir/bin/set_env.sh"), ""))
     bash = shutil.which("bash", path=process.search_path()) or "bash"
     done = subprocess.run(
         [bash, "--norc", "-c", _SOURCE],

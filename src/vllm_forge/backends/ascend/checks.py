@@ -17,7 +17,7 @@ from vllm_forge.envs.python import Python
 from vllm_forge.errors import RequestError
 from vllm_forge.matrix.schema import Platform
 from vllm_forge.settings import Level
-from vllm_forge.smoke import environment, levels, sandbox, verdicts
+from vllm_forge.smoke import environment, levels, sandbox, server, verdicts
 from vllm_forge.smoke.environment import TORCH_ALONE, CheckEnvironment
 from vllm_forge.smoke.levels import Scope
 from vllm_forge.wheels import checks
@@ -48,13 +48,13 @@ class AscendChecks:
     ) -> None:
         """`unresolved` is known only once the lock is."""
         self._ctx, self._target, self._platform, self._device = ctx, target, platform, device
-        on_device = [OPERATOR, GENERATE] if device.chips else []
+        on_device = [OPERATOR, GENERATE, "serve.*"] if device.chips else []
         self.required = [*target.required_checks, *on_device] if ctx.settings.require_smoke else []
-        asked, host, cpu = ctx.settings.smoke or "generate", ctx.host, None
+        asked, host, cpu = ctx.settings.smoke or "serve", ctx.host, None
         if asked in levels.ON_REQUEST:
-            raise RequestError(f"There are no `{asked}` checks on Ascend.", "Use --smoke generate.")
+            raise RequestError(f"There are no `{asked}` checks on Ascend.", "Use --smoke serve.")
         no_device = device.obstacle(target, wanted_cann)
-        blocked: dict[Level, str] = {"serve": "there are no `serve` checks on Ascend"}
+        blocked: dict[Level, str] = {}
         if asked == "audit":
             blocked["kernels"] = "--smoke audit stops before it"
         elif host.arch != platform.arch:
@@ -70,10 +70,16 @@ class AscendChecks:
         stopped = "--smoke kernels stops before it" if asked == "kernels" else None
         if reason := self._no_operator or lacking or stopped:
             blocked["generate"] = reason
+        if reason := reason or (
+            "--smoke generate stops before it" if asked == "generate" else None
+        ):
+            blocked["serve"] = reason
         self.scope = Scope(asked, blocked, cpu)
 
     def prepare(self, interpreter: Python, lock: str) -> CheckEnvironment | None:
-        return environment.prepare(self._ctx, self._platform, self.scope, interpreter, lock)
+        return environment.prepare(
+            self._ctx, self._platform, self.scope, interpreter, lock, our_compiler=False
+        )
 
     def run_once(self, shared: CheckEnvironment | None, wheels: Sequence[Wheel]) -> list[Check]:
         inputs = [self._target, self._device, self.scope, self._no_operator, shared]
@@ -82,7 +88,9 @@ class AscendChecks:
     def run(self, shared: CheckEnvironment | None, wheels: Sequence[Wheel]) -> list[Check]:
         ctx, scope, device = self._ctx, self.scope, self._device
         if shared is None:
-            return levels.not_run([PLATFORM, OPERATOR, GENERATE], scope.blocked["kernels"])
+            return levels.not_run(
+                [PLATFORM, OPERATOR, GENERATE, *levels.SERVE], scope.blocked["kernels"]
+            )
         with sandbox.install(ctx, shared, wheels) as box:
             ctx.reporter.note("checking kernels")
             done = box.run_checks(
@@ -90,7 +98,7 @@ class AscendChecks:
             )
             done = levels.ran_on(done, scope.emulated_cpu, ctx.host.cpu)
             if why := "an earlier check failed" if checks.failed(done) else self._no_operator:
-                return done + levels.not_run([OPERATOR, GENERATE], why)
+                return done + levels.not_run([OPERATOR, GENERATE, *levels.SERVE], why)
             assert device.cann is not None
             users = {name: os.environ[name] for name in _USERS_OWN if name in os.environ}
             env, own = cann.environment(device.cann, box.env | users), self._target.operator
@@ -106,4 +114,13 @@ class AscendChecks:
             else:
                 ctx.reporter.note("checking generate")
                 later += box.check_generation(GENERATE, env, engine=_ENGINE, tolerance=TOLERANCE)
+            if (
+                why := "an earlier check failed"
+                if checks.failed(later)
+                else scope.blocked.get("serve")
+            ):
+                later += levels.not_run(levels.SERVE, why)
+            else:
+                ctx.reporter.note("checking serve")
+                later += server.check(box, False, env, _ENGINE, TOLERANCE)
         return done + levels.ran_on(later, None, f"Ascend {device.chips[0].name}")

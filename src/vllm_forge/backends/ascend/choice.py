@@ -8,7 +8,7 @@ import shutil
 from packaging.version import Version
 
 from vllm_forge import process
-from vllm_forge.backends.ascend import recipe, stacks
+from vllm_forge.backends.ascend import host, npus, parts, published, recipe, stacks
 from vllm_forge.backends.ascend.cann import Cann
 from vllm_forge.backends.ascend.plugin import Plugin
 from vllm_forge.backends.ascend.request import AscendRequest
@@ -18,8 +18,6 @@ from vllm_forge.errors import HostError, RequestError
 from vllm_forge.matrix.schema import Archive
 from vllm_forge.wheels import policy
 
-_DOWNLOADS = "https://www.hiascend.com/cann/download"
-
 
 def _why_no_compile(ctx: Context, request: AscendRequest, cann: Cann | None) -> str | None:
     if request.arch != ctx.host.arch:
@@ -27,48 +25,64 @@ def _why_no_compile(ctx: Context, request: AscendRequest, cann: Cann | None) -> 
     return None if cann else "this host has no CANN"
 
 
-def _why_no_wheel(request: AscendRequest) -> str | None:
-    if not request.target.prebuilt:
-        return f"no wheel of the plugin is published for {request.target.name}"
-    return "your own changes to the plugin have to be compiled" if request.changes_plugin else None
+def _why_no_wheel(ctx: Context, request: AscendRequest) -> str | None:
+    if request.changes_plugin:
+        return "your own changes to the plugin have to be compiled"
+    if not (request.target.has_plain_wheels or ctx.store.bundle or published.huaweis_index(ctx)):
+        return (
+            f"only Huawei's index has wheels for {request.target.name}, "
+            "and it is turned off or does not answer (see VLLM_FORGE_ASCEND_INDEX)"
+        )
+    return None
 
 
 def _refuse(ctx: Context, request: AscendRequest, no_compile: str, no_wheel: str | None) -> None:
     """Raise unless the published wheel may stand in."""
     if not no_wheel and ctx.settings.kernels != "source":
         return
+    host.refuse_unsupported(npus.probe())
     wanted = f"CANN {request.plugin.stack.cann}" if isinstance(request.plugin, Ascend) else "CANN"
     raise HostError(
         f"The plugin cannot be compiled here, because {no_compile}."
         + (f" A published wheel cannot be used either, because {no_wheel}." if no_wheel else ""),
-        f"On an {request.arch} host, install {wanted} and NNAL from {_DOWNLOADS}; no NPU is "
-        f"needed, and --cann names an unusual folder. Or compile in upstream's CANN image: "
+        f"On an {request.arch} host, install {wanted} from hiascend.com: "
+        f"`doctor --target {request.target.name}` gives the commands. No NPU is needed, and "
+        f"--cann names an unusual folder. Or compile in upstream's CANN image: "
         f"`containerfile --target {request.target.name}`.",
     )
 
 
 def refuse_early(ctx: Context, request: AscendRequest, cann: Cann | None) -> None:
     """All that can be refused before the plugin's source is fetched."""
-    no_wheel = _why_no_wheel(request)
+    no_compile = _why_no_compile(ctx, request, cann)
+    if not no_compile and ctx.settings.kernels != "prebuilt":
+        return
+    no_wheel = _why_no_wheel(ctx, request) if ctx.settings.kernels != "source" else None
     if ctx.settings.kernels == "prebuilt" and no_wheel:
         raise RequestError(
             f"--kernels prebuilt cannot be used, because {no_wheel}.", "Use --kernels source."
         )
-    if no_compile := _why_no_compile(ctx, request, cann):
+    if no_compile:
         _refuse(ctx, request, no_compile, no_wheel)
 
 
 def _check_compile(ctx: Context, request: AscendRequest, plugin: Plugin, cann: Cann) -> None:
-    stack, host = plugin.stack, ctx.host
+    stack, target = plugin.stack, request.target
     if not stacks.cann_fits(cann.version, stack.cann):
         raise HostError(
             f"vllm-ascend {stack.plugin} needs CANN {stack.cann}; {cann.home} is {cann.version}.",
-            stacks.advice(stack.vllm, stacks.for_cann(cann.version))
+            stacks.advice_for_cann(cann.version, target)
             + " Or name another CANN with --cann, or take --kernels prebuilt for other hosts.",
         )
-    if request.glibc and request.glibc < Version(host.glibc or "0"):
+    for fault in parts.faults(cann, target, stack.cann):
+        if fault.part == parts.NNAL:  # the plugin does not link to it
+            ctx.reporter.warn(f"the result will not run here: {fault.text}")
+        else:
+            advice = parts.commands([fault.part], cann, target, stack.cann, request.arch)
+            raise HostError(f"The plugin cannot be compiled here: {fault.text}.", advice)
+    if request.glibc and request.glibc < Version(ctx.host.glibc or "0"):
         raise HostError(
-            f"A plugin compiled on this host's glibc {host.glibc} may not load on {request.glibc}.",
+            f"A plugin compiled on this glibc, {ctx.host.glibc}, may not load on {request.glibc}.",
             f"Compile on a host or in an image with glibc {request.glibc}.",
         )
     path = process.search_path()
@@ -103,8 +117,9 @@ def kernels(
         if asked == "auto":
             ctx.chose("kernels", "source", f"{cann.home} has CANN {cann.version}")
         return cann
-    if not (wheel := plugin.wheel_for(python, request.arch)):
-        why = f"{plugin.stack.plugin} has no published wheel for Python {python} on {request.arch}"
+    if not (wheel := plugin.wheel_for(ctx, request, python)):
+        why = f"{plugin.stack.plugin} has no published {request.target.name} wheel "
+        why += f"for Python {python} on {request.arch}"
         if no_compile and asked == "auto":
             _refuse(ctx, request, no_compile, why)
         raise RequestError(

@@ -7,7 +7,9 @@ import shlex
 from string import Template
 from typing import Any
 
-from vllm_forge.backends.ascend import plan, plugin, recipe
+from packaging.version import Version
+
+from vllm_forge.backends.ascend import picking, plan, plugin, recipe
 from vllm_forge.backends.ascend.request import from_settings
 from vllm_forge.bundles import engine, toolkit
 from vllm_forge.bundles.folder import build_context
@@ -24,7 +26,7 @@ _PASSED_ON = {"target", "plugin", "local_version", "build_number", "mirror"}
 
 def write(ctx: Context) -> dict[str, Any]:
     settings = ctx.settings
-    request = from_settings(settings, ctx.host)
+    request = picking.pick(ctx, from_settings(settings, ctx.host))
     target, chosen = request.target, plugin.identify(ctx, request)
     # A mistake costs less here than inside the image.
     own_deps = options.deps(settings.dep, target.name, chosen.deps)
@@ -44,6 +46,8 @@ def write(ctx: Context) -> dict[str, Any]:
         inputs.add_deps(located)
         plain = settings.model_dump(include=_PASSED_ON, exclude_none=True)
         plain |= {"vllm": chosen.stack.vllm, "python": minor, "kernels": "source"}
+        if isinstance(request.plugin, Version):  # --vllm alone might pick another release there
+            plain["plugin"] = chosen.stack.plugin
         given = {name: [value] for name, value in plain.items()} | inputs.options
         words = [f"{flag(name)}={value}" for name, values in given.items() for value in values]
         words += ["--require-smoke"] if settings.require_smoke else []

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import get_args
 
-from vllm_forge.backends.ascend import cann, npus, schema, stacks
+from vllm_forge.backends.ascend import cann, npus, parts, schema
 from vllm_forge.backends.ascend.cann import Cann
 from vllm_forge.backends.ascend.npus import Npu
 from vllm_forge.backends.ascend.request import cann_option
 from vllm_forge.backends.ascend.schema import AscendTarget
-from vllm_forge.backends.protocol import HostReport, Note
 from vllm_forge.context import Context
 from vllm_forge.errors import HostError
 from vllm_forge.host import numa, resources
@@ -20,6 +20,8 @@ from vllm_forge.host.numa import Node
 from vllm_forge.serving.machine import Machine
 from vllm_forge.wheels.manifest import Ability, Dtype, Manifest
 
+OTHER_HARDWARE = "Use a CPU target, or another NPU."
+_FIRST_GENERATION = re.compile(r"(Ascend)?910(Pro|Premium)?[AB]|910")
 _SHARE = 0.9
 """Of an NPU's memory, vLLM takes this much by default."""
 _ABILITIES = {
@@ -42,76 +44,59 @@ class Device:
     chips: list[Npu]
     cann: Cann | None
 
-    def obstacle(self, target: AscendTarget, wanted_cann: str) -> str | None:
-        names, found = sorted({chip.name for chip in self.chips}), self.cann
-        if not names:
+    def wrong_chip(self, target: AscendTarget) -> str | None:
+        if not (names := sorted({chip.name for chip in self.chips})):
             return "this host has no NPU that npu-smi lists"
         if not any(map(target.npu_names.fullmatch, names)):
             return f"this host's NPU is a {' and '.join(names)}, which {target.name} is not for"
-        if not found or not stacks.cann_fits(found.version, wanted_cann):
-            return (
-                f"it needs CANN {wanted_cann}; this host has {found.version if found else 'none'}"
-            )
-        if not found.nnal or not stacks.cann_fits(found.nnal, wanted_cann):
-            return f"it needs NNAL {wanted_cann}; this host has {found.nnal or 'none'}"
         return None
+
+    def obstacle(self, target: AscendTarget, wanted_cann: str) -> str | None:
+        faults = (fault.text for fault in parts.faults(self.cann, target, wanted_cann))
+        return self.wrong_chip(target) or next(faults, None)
 
 
 def device(ctx: Context) -> Device:
     return Device(npus.probe(), cann.find(ctx.host.arch, cann_option(ctx.settings)[1]))
 
 
-def _target(chip: Npu) -> AscendTarget | None:
+def target_of(chip: Npu) -> AscendTarget | None:
     known = schema.targets().values()
     return next((target for target in known if target.npu_names.fullmatch(chip.name)), None)
 
 
-def _notes(found: Device) -> Iterator[Note]:
-    is_usable = any(map(_target, found.chips))
-    for chip in found.chips:
-        detail = f"{chip.name}, card {chip.card}, {chip.memory_mib} MiB, {chip.health}"
-        if not _target(chip):
-            fix = "The Ascend plugin does not support this chip. Use a CPU target, or another NPU."
-            yield Note("npu", detail, "warning" if is_usable else "problem", fix)
-        elif chip.health.upper() != "OK":
-            yield Note("npu", detail, "warning", "See `npu-smi info -t health`.")
-        else:
-            yield Note("npu", detail)
-    wanted = " or ".join(each.stack.cann for each in reversed(schema.stacks()))
-    install = f"Install CANN and NNAL {wanted}, or name their folder with --cann."
-    if not (toolkit := found.cann):
-        if is_usable:
-            yield Note("cann", "none", "problem", install)
-        elif not found.chips:
-            yield Note("npu", "none")
-        return
-    detail = ", ".join(f"{name} {version}" for name, version in toolkit.versions.items())
-    if not any(stacks.cann_fits(toolkit.version, each.stack.cann) for each in schema.stacks()):
-        yield Note("cann", detail, "problem" if is_usable else "warning", install)
-    elif is_usable and not toolkit.nnal:
-        yield Note("cann", detail, "problem", f"Install NNAL {toolkit.version}, which has libatb.")
-    else:
-        yield Note("cann", detail)
+def why_unsupported(chip: Npu) -> str:
+    is_first = _FIRST_GENERATION.fullmatch(chip.name)
+    what = (
+        f"The {chip.name} is a first-generation Ascend 910."
+        if is_first
+        else f"The NPU is a {chip.name}."
+    )
+    return f"{what} The Ascend plugin does not support this chip."
 
 
-def examine(ctx: Context) -> HostReport:
-    found, options = device(ctx), {}
-    if target := next(filter(None, map(_target, found.chips)), None):
-        options["target"] = target.name
-        for each in schema.stacks():
-            if found.cann and stacks.cann_fits(found.cann.version, each.stack.cann):
-                options["vllm"] = each.stack.vllm
-    return HostReport(list(_notes(found)), options)
+def refuse_unsupported(chips: Sequence[Npu]) -> None:
+    """If this host has NPUs, and no software would make any of them work."""
+    if chips and not any(map(target_of, chips)):
+        raise HostError(why_unsupported(chips[0]), OTHER_HARDWARE)
 
 
 def check_hardware(ctx: Context, record: Manifest) -> None:
-    if why := device(ctx).obstacle(schema.targets()[record.target], record.requires.cann or ""):
+    found, target = device(ctx), schema.targets()[record.target]
+    refuse_unsupported(found.chips)
+    if why := found.wrong_chip(target):
         raise HostError(f"This result cannot run here: {why}.", "`doctor` shows what is there.")
+    wanted = record.requires.cann or ""
+    if faults := list(parts.faults(found.cann, target, wanted)):
+        raise HostError(
+            f"This result cannot run here: {', and '.join(fault.text for fault in faults)}.",
+            parts.commands((f.part for f in faults), found.cann, target, wanted, ctx.host.arch),
+        )
 
 
 def machine(ctx: Context, installed: Manifest | None) -> Machine | None:
-    chips = [chip for chip in npus.probe() if _target(chip)]
-    if not (chips and (target := _target(chips[0]))):
+    chips = [chip for chip in npus.probe() if target_of(chip)]
+    if not (chips and (target := target_of(chips[0]))):
         return None
     visible = numa.parse_list(os.environ.get("ASCEND_RT_VISIBLE_DEVICES", ""))
     nodes = [

@@ -25,6 +25,8 @@ class AscendJob(Job):
         self._ctx, target = ctx, request.target
         common.check_host(ctx, target.name, target.arches)
         self._device = host.device(ctx)
+        if not (ctx.settings.arch or ctx.settings.kernels != "auto"):  # so it is for this host
+            host.refuse_unsupported(self._device.chips)
         self.plan = plan = make_plan(ctx, request, self._device.cann)
         self._checks = AscendChecks(
             ctx, target, plan.platform, self._device, plan.plugin.stack.cann

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import shutil
 import subprocess
 import tarfile
@@ -21,6 +22,7 @@ from vllm_forge.store.sync import sync
 from vllm_forge.wheels import repair
 
 _OPERATORS = "vllm_ascend/_cann_ops_custom/vendors"
+_BATCH_INVARIANT = "VLLM_BATCH_INVARIANT"
 
 
 def _lay_out(plan: AscendPlan, sources: Sources, tree: Path) -> None:
@@ -38,11 +40,22 @@ def _lay_out(plan: AscendPlan, sources: Sources, tree: Path) -> None:
             sync(source, place)
 
 
+def _users_variables() -> dict[str, str]:
+    return {name: os.environ[name] for name in recipe.load().passed_on if os.environ.get(name)}
+
+
 def _environment(
     ctx: Context, plan: AscendPlan, toolkit: Cann, venv: Venv, home: Path
 ) -> dict[str, str]:
     # The venv comes first, since setup.py asks the `python3` of PATH where torch-npu is.
-    env = cann.environment(toolkit, process.environment(path=[venv.bin]))
+    downloads = os.environ.get(_BATCH_INVARIANT) == "1"
+    env = process.environment(path=[venv.bin], network=downloads) | _users_variables()
+    env = cann.environment(toolkit, env)
+    if downloads:
+        ctx.reporter.warn(
+            f"with {_BATCH_INVARIANT}=1, the plugin's script downloads more operators without "
+            "checking TLS or a hash, and installs them into CANN, outside the wheel"
+        )
     if not shutil.which("bisheng", path=env["PATH"]):
         raise HostError(
             f"{toolkit.script} does not put CANN's compiler, bisheng, on PATH.",
@@ -66,7 +79,9 @@ def _environment(
 
 def _host_tools() -> list[str]:
     """What the plugin's scripts take from the host. The version stands for GCC's parts."""
-    found = (shutil.which(name, path=process.search_path()) for name in recipe.load().host_tools)
+    chosen = (value for name, value in _users_variables().items() if name.endswith("_COMPILER"))
+    names = (*recipe.load().host_tools, *chosen)
+    found = (shutil.which(name, path=process.search_path()) for name in names)
     tools = [file_sha256(Path(path)) for path in found if path]
     return [
         *tools,
@@ -82,7 +97,7 @@ def wheel(
     request = plan.request
     keys = [sources[name].key for name in (plugin.NAME, *(dep.name for dep in plan.deps))]
     inputs: list[object] = [keys, request.target.soc_version, toolkit.home, toolkit.version, venv]
-    inputs += [_host_tools(), toolkit_sha256()]
+    inputs += [toolkit.ops, _users_variables(), _host_tools(), toolkit_sha256()]
     # Kept until the wheel is whole, so that an interrupted build resumes.
     folder = ctx.store.place("builds", inputs)
     advice = f"The build is in {folder}; delete that to start afresh."

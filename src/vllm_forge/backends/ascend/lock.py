@@ -12,21 +12,25 @@ from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
 from vllm_forge import indexes
-from vllm_forge.backends.ascend import pins, recipe
+from vllm_forge.backends import common, upstream
+from vllm_forge.backends.ascend import pins, plan, published, recipe
 from vllm_forge.backends.ascend.plugin import Plugin
-from vllm_forge.backends.ascend.schema import AscendTarget
+from vllm_forge.backends.ascend.request import AscendRequest
+from vllm_forge.backends.ascend.schema import AscendTarget, Stack
 from vllm_forge.context import Context
 from vllm_forge.envs import runtime, uv
 from vllm_forge.envs.python import Python
 from vllm_forge.matrix import catalog
-from vllm_forge.matrix.schema import Platform
-from vllm_forge.sources import listing
+from vllm_forge.matrix.schema import Platform, RequirementRules
+from vllm_forge.sources import listing, tree
 
 
 @dataclass(frozen=True)
 class Lock:
     text: str
     unresolved: tuple[str, ...]
+    overrides: tuple[str, ...]
+    """The requirements that it follows in place of the wheels' own."""
 
 
 def _offers(ctx: Context, index: str | None, requirement: Requirement) -> bool:
@@ -43,6 +47,35 @@ def _without_label(requirement: Requirement) -> Requirement:
     return requirement
 
 
+def _own(target: AscendTarget, stack: Stack, source: Path) -> tuple[list[Requirement], list[str]]:
+    """What the plugin needs, and which of that is not what its wheel says."""
+    own = [_without_label(item) for item in pins.requirements(source)]
+    corrected = []
+    for item in own:
+        if (
+            canonicalize_name(item.name) == "torch-npu"
+            and pins.exact_version(item) != stack.torch_npu
+        ):
+            item.specifier = SpecifierSet(f"=={stack.torch_npu}")
+            corrected.append(str(item))
+    if stack.linear_attention and (word := target.linear_attention_word):
+        own.append(Requirement(f"flash-linear-attention-npu-{word}=={stack.linear_attention}"))
+    return own, corrected
+
+
+def _clashes(ctx: Context, vllm: Iterable[Requirement], own: Iterable[Requirement]) -> list[str]:
+    """The plugin's requirements that no version meets together with vLLM's. Upstream installs the
+    plugin last, so its images have the plugin's choice."""
+    theirs, found = {canonicalize_name(item.name): item for item in vllm if item.specifier}, []
+    for item in own:
+        if item.specifier and (other := theirs.get(canonicalize_name(item.name))):
+            both = Requirement(f"{item.name}{item.specifier & other.specifier}")
+            if not _offers(ctx, indexes.main_index(ctx.settings), both):
+                extras = f"[{','.join(sorted(item.extras | other.extras))}]"
+                found.append(str(Requirement(f"{item.name}{extras}{item.specifier}")))
+    return found
+
+
 def make(
     ctx: Context,
     target: AscendTarget,
@@ -54,34 +87,50 @@ def make(
 ) -> Lock:
     """`vllm` is that wheel's requirements, and `source` the plugin's."""
     stack, settings = plugin.stack, recipe.load()
-    dropped = [*settings.drop, *target.drop, *plugin.too_new_for(platform.lock_glibc)]
-    own = [_without_label(item) for item in pins.requirements(source)]
-    wanted = [
-        r for r in (*map(Requirement, vllm), *own) if canonicalize_name(r.name) not in dropped
-    ]
+    dropped = [*settings.drop, *target.drop, *plugin.release.too_new_for(platform.lock_glibc)]
+    (own, corrected), needed = _own(target, stack, source), list(map(Requirement, vllm))
+    wanted = [r for r in (*needed, *own) if canonicalize_name(r.name) not in dropped]
     tested = catalog.tested_lock("ascend", plugin.listed.stack.plugin, platform.arch)
     preferred = runtime.tested_pins(ctx, tested)
     uv_platform = runtime.uv_platform(platform)
     overrides = [*settings.overrides, f"torch=={stack.torch}"]  # torch-npu asks for +cpu
 
     def resolve(folder: Path) -> None:
-        main, other = indexes.main_index(ctx.settings), ctx.settings.ascend_index
+        main, other = indexes.main_index(ctx.settings), published.huaweis_index(ctx)
+        clashes = _clashes(ctx, needed, (item for item in own if item in wanted))
         exact = (item for item in own if item in wanted and pins.exact_version(item))
         lacking = [item for item in exact if not _offers(ctx, main, item)]
         unresolved = [item for item in lacking if not _offers(ctx, other, item)]
         rules = uv.Rules(
-            overrides=overrides,
+            overrides=[*overrides, *clashes],
             excluded=[*dropped, *(item.name for item in unresolved)],
             vendor_index=other,
             from_vendor=[item.name for item in lacking if item not in unresolved],
         )
         requirements = {str(item) for item in wanted if item not in unresolved}
         text = uv.resolve(ctx, requirements, python, uv_platform, preferred, rules)
-        (folder / "lock.json").write_text(json.dumps([text, sorted(map(str, unresolved))]))
+        (folder / "lock.json").write_text(
+            json.dumps([text, sorted(map(str, unresolved)), corrected + clashes])
+        )
 
     inputs = [wanted, dropped, overrides, python.version, uv_platform, preferred]
     folder = ctx.store.entry(
-        "locks", [*inputs, uv.torch_index(ctx), ctx.settings.ascend_index], resolve
+        "locks", [*inputs, corrected, uv.torch_index(ctx), published.huaweis_index(ctx)], resolve
     )
-    text, unresolved = json.loads((folder / "lock.json").read_bytes())
-    return Lock(text, tuple(unresolved))
+    text, unresolved, followed = json.loads((folder / "lock.json").read_bytes())
+    return Lock(text, tuple(unresolved), tuple(followed))
+
+
+def without_building(
+    ctx: Context, request: AscendRequest, plugin: Plugin, platform: Platform, python: Python
+) -> tuple[Lock, upstream.Upstream]:
+    """The lock that a build would make, and what its vLLM wheel would say of itself."""
+    vllm, stack = plan.vllm_origin(ctx, request, plugin.stack), plugin.stack
+    changes = tree.series(request.patches, plugin.listed.patches)
+    source = tree.prepare(
+        ctx, vllm.fetch(ctx), changes, release=stack.vllm if vllm.snapshot else None
+    )
+    described = upstream.describe(ctx, source, stack.vllm, "empty", common.build_tools(ctx, python))
+    needs = upstream.requirements(described.distribution.requires or (), RequirementRules())[""]
+    own = tree.prepare(ctx, plugin.origin.fetch(ctx), plugin.patches).path
+    return make(ctx, request.target, plugin, platform, python, needs, own), described

@@ -9,13 +9,21 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
-from vllm_forge.backends.ascend import schema, stacks
+from vllm_forge.backends.ascend import dockerfile, recipe, schema, stacks
+from vllm_forge.backends.ascend.dockerfile import Dockerfile
 from vllm_forge.backends.ascend.schema import Stack
 from vllm_forge.errors import RequestError
 from vllm_forge.matrix.schema import GitPin, Pin
 
 _OLDEST_PYTHON = 10
 _BUILD_IMAGE = ".github/workflows/dockerfiles/Dockerfile.buildwheel.a2"
+_TABLE = "docs/source/community/versioning_policy.md"
+_VLLM_TAG = ".github/vllm-release-tag.commit"
+_IMAGE = re.compile(r"[\w./:@{}-]+", re.ASCII)
+_CANN_IMAGE = re.compile(
+    r"[\w./:-]+:(?P<tag>(?P<cann>\d+\.\d+(\.\d+)?)[\w.-]*?)-910b-[\w.-]*py3\.(?P<python>\d\d)\b[\w@:.-]*",
+    re.ASCII,
+)
 _ADVICE = "Give --plugin the top folder of a whole vllm-ascend source, or an archive of it."
 _BRANCH = re.compile(r"^(?:if|elif|else|fi)\b", re.MULTILINE)
 
@@ -103,26 +111,63 @@ def third_party(tree: Path) -> dict[str, Pin]:
     return needed
 
 
-def read(tree: Path) -> Stack:
-    """The plugin's Dockerfile is the one place that names its vLLM, its CANN and its Python."""
+def table_row(tree: Path, plugin: str) -> tuple[str, str] | None:
+    """The vLLM and the CANN of this release, by the compatibility table in its own docs."""
+    text = _text(tree, _TABLE) if (tree / _TABLE).is_file() else ""
+    cells = r"\| *v?(\d[\w.]*) *\|[^|\n]*\| *(\d+\.\d+\.\d+)"
+    found = re.search(rf"(?m)^\| *v{re.escape(plugin)} *{cells}", text)
+    return (found[1], found[2]) if found else None
+
+
+def _vllm(tree: Path, docker: Dockerfile) -> str:
+    tag, name = docker.arguments.get("VLLM_TAG", ""), "Dockerfile"
+    if not re.match(r"v?\d", tag) and (tree / _VLLM_TAG).is_file():  # it follows a branch
+        tag, name = _text(tree, _VLLM_TAG).strip(), _VLLM_TAG
+    if not tag:
+        message = "The plugin's Dockerfile does not name its vLLM release in VLLM_TAG."
+        raise RequestError(message, "Restore that line.")
+    return _version(tag, name).public
+
+
+def _cann_image(docker: Dockerfile) -> re.Match[str]:
+    if found := next(filter(None, map(_CANN_IMAGE.fullmatch, docker.images)), None):
+        return found
+    raise RequestError(
+        "The plugin's Dockerfile does not start from a CANN image for 910B.",
+        "Its tag must give the versions of CANN and Python, as in 9.1.0-910b-ubuntu22.04-py3.12.",
+    )
+
+
+def _build_image(tree: Path, cann: str) -> str | None:
+    """The image that upstream builds its wheels in can lag behind the one that it serves from."""
+    text = _text(tree, _BUILD_IMAGE) if (tree / _BUILD_IMAGE).is_file() else ""
+    images = dockerfile.parse(text, PY_VERSION="{python}").images
+    return next((each for each in images if f":{cann}" in each and _IMAGE.fullmatch(each)), None)
+
+
+def read(tree: Path, release: Version | None = None) -> Stack:
+    """`release` is the one that a checkout starts from."""
     built = operators(_text(tree, "csrc/build_aclnn.sh"))
     if not built.keys() & {target.kernel_folder for target in schema.targets().values()}:
         raise RequestError("The plugin's csrc/build_aclnn.sh lists no operators.", _ADVICE)
-    tag = _find(tree, "Dockerfile", r'^ARG VLLM_TAG="?([^\s"]+)', "its vLLM release in VLLM_TAG")
-    vllm = _version(tag, "Dockerfile").public
-    plugin = vllm  # a checkout keeps its base release
+    docker = dockerfile.parse(_text(tree, "Dockerfile"))
+    vllm, image = _vllm(tree, docker), _cann_image(docker)
+    plugin, cann, serving = str(release or vllm), image["cann"], image[0]
     if (tree / "PKG-INFO").is_file():
-        plugin = _find(tree, "PKG-INFO", r"^Version: *(\S+)", "its version")
-    newest = int(_find(tree, "Dockerfile", r"^FROM .*-py3\.(\d\d)\b", "a CANN image's Python"))
-    cann = _find(tree, "Dockerfile", r"^FROM .*cann:(\d+\.\d+(\.\d+)?)", "a CANN image")
-    # The image that upstream builds its wheels in can lag; the one that it serves from cannot.
-    is_current = (tree / _BUILD_IMAGE).is_file() and f":{cann}" in _text(tree, _BUILD_IMAGE)
-    recipe = _BUILD_IMAGE if is_current else "Dockerfile"
-    image = _find(tree, recipe, r"^FROM +([\w./:@${}-]+)", "an image")
+        plugin = _version(
+            _find(tree, "PKG-INFO", r"^Version: *(\S+)", "its version"), "PKG-INFO"
+        ).public
+        # At a release, the Dockerfile may already be for the next vLLM, or still for the last CANN.
+        if "\nSummary:" in _text(tree, "PKG-INFO") and (row := table_row(tree, plugin)):
+            vllm, cann = _version(row[0], _TABLE).public, max(cann, row[1], key=stacks.cann_numbers)
+            serving = serving if cann == image["cann"] else serving.replace(image["tag"], cann)
     torch, torch_npu = _torch_pair(tree, vllm)
+    if known := recipe.load().releases.get(plugin):
+        torch_npu = known.torch_npu.get(torch_npu, torch_npu)
     on_ai_cpu = {path.parent.name for path in tree.glob("csrc/*/*/op_kernel_aicpu")}
+    newest, attention = int(image["python"]), docker.arguments.get("FLA_VERSION")
     return Stack(
-        plugin=_version(plugin, "PKG-INFO").public,
+        plugin=plugin,
         vllm=vllm,
         torch=torch,
         torch_npu=torch_npu,
@@ -130,7 +175,9 @@ def read(tree: Path) -> Stack:
         pythons=tuple(
             f"3.{minor}" for minor in range(_OLDEST_PYTHON, max(newest, _OLDEST_PYTHON) + 1)
         ),
-        image=image.replace("-910b-", "-{chip}-").replace("${PY_VERSION}", "{python}"),
+        image=(_build_image(tree, cann) or serving).replace("-910b-", "-{chip}-"),
+        serving_image=serving.replace("-910b-", "-{chip}-"),
+        linear_attention=_version(attention, "Dockerfile").public if attention else None,
         operators=built,
         ai_cpu_operators=tuple(sorted(on_ai_cpu.intersection(sum(built.values(), ())))),
     )

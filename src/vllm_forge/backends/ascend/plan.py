@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from packaging.version import Version
 
-from vllm_forge.backends.ascend import choice, plugin, recipe, stacks
+from vllm_forge.backends.ascend import choice, picking, plugin, recipe, stacks
 from vllm_forge.backends.ascend.cann import Cann
 from vllm_forge.backends.ascend.plugin import Plugin
 from vllm_forge.backends.ascend.request import OLDEST_GLIBC, AscendRequest
@@ -60,7 +60,7 @@ class AscendPlan:
     def left_out(self) -> dict[str, str]:
         losses, too_new = (
             catalog.defaults().losses,
-            self.plugin.too_new_for(self.platform.lock_glibc),
+            self.plugin.release.too_new_for(self.platform.lock_glibc),
         )
         return {name: losses[name] for name in (*recipe.load().drop, *too_new) if name in losses}
 
@@ -109,6 +109,7 @@ def vllm_origin(ctx: Context, request: AscendRequest, stack: Stack) -> Origin:
 
 def make(ctx: Context, request: AscendRequest, found: Cann | None) -> AscendPlan:
     environment.check_model(ctx)
+    request = picking.pick(ctx, request, found)
     choice.refuse_early(ctx, request, found)
     chosen = plugin.identify(ctx, request)
     changes = tree.series(request.patches, chosen.listed.patches)

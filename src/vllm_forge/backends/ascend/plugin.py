@@ -4,20 +4,19 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from packaging.utils import parse_wheel_filename
 from packaging.version import Version
 
-from vllm_forge.backends.ascend import pins, recipe, schema, stacks
+from vllm_forge.backends.ascend import pins, published, recipe, schema, stacks
 from vllm_forge.backends.ascend.request import AscendRequest, match, refuse_if_too_old
 from vllm_forge.backends.ascend.schema import Ascend, Stack
 from vllm_forge.context import Context
 from vllm_forge.matrix import catalog
-from vllm_forge.matrix.schema import Archive, Pin
-from vllm_forge.sources import listing, tree
+from vllm_forge.matrix.schema import Archive, Pin, Release
+from vllm_forge.sources import tree
 from vllm_forge.sources.origin import Origin, own, released
 from vllm_forge.sources.tree import Patch
 
-NAME = "vllm-ascend"
+NAME = published.NAME
 
 
 @dataclass(frozen=True)
@@ -30,23 +29,23 @@ class Plugin:
     listed: Ascend
     """Its own listed stack or the next one, whose glibc and tested pins it takes."""
 
-    def too_new_for(self, glibc: str) -> list[str]:
-        """vLLM's optional requirements that have no wheel for this glibc."""
-        release = catalog.release(self.stack.vllm) or catalog.release(self.listed.stack.vllm)
-        return release.too_new_for(glibc) if release else []
+    @property
+    def release(self) -> Release:
+        """The data of its vLLM, or of the nearest that is listed."""
+        found = catalog.release(self.stack.vllm) or catalog.release(self.listed.stack.vllm)
+        assert found is not None
+        return found
 
-    def wheel_for(self, python: str, arch: str) -> Archive | None:
-        name = "cp" + python.replace(".", "")
-        for wheel in self.wheels:
-            tags = parse_wheel_filename(wheel.file)[3]
-            if any(tag.interpreter == name and tag.platform.endswith(arch) for tag in tags):
-                return wheel
-        return None
+    def wheel_for(self, ctx: Context, request: AscendRequest, python: str) -> Archive | None:
+        return published.wheel(
+            ctx, request.target, self.stack.plugin, self.wheels, python, request.arch
+        )
 
 
 def identify(ctx: Context, request: AscendRequest) -> Plugin:
     """Only a listed release without patches is known without its source."""
     asked, wheels = request.plugin, []
+    assert asked is not None
     changes = tree.series(request.plugin_patches, ())
     if isinstance(asked, str):
         origin = own(ctx, NAME, asked, "--plugin")
@@ -54,12 +53,12 @@ def identify(ctx: Context, request: AscendRequest) -> Plugin:
         if isinstance(asked, Ascend):
             source, wheels = asked.source, list(asked.wheels)
         else:
-            source, wheels = listing.published(ctx, NAME, str(asked))
+            source, wheels = published.release(ctx, str(asked))
         origin = released(NAME, source)
     if isinstance(asked, Ascend) and not changes:
         return Plugin(origin, changes, asked.stack, asked.wheels, asked.deps, asked)
     source_tree = tree.prepare(ctx, origin.fetch(ctx), changes).path
-    stack = pins.read(source_tree)
+    stack = pins.read(source_tree, origin.version)
     oldest = Version(recipe.load().oldest_release)
     if origin.version and Version(origin.version.base_version) < oldest <= Version(stack.vllm):
         ctx.reporter.warn(

@@ -6,9 +6,16 @@ from functools import cache
 
 from vllm_forge import data
 from vllm_forge.matrix import catalog
-from vllm_forge.matrix.schema import DataFile
+from vllm_forge.matrix.schema import Data, DataFile
 
 FOLDER = data.RECIPES / "ascend"
+
+
+class Row(Data):
+    vllm: str
+    cann: str
+    torch_npu: dict[str, str] = {}
+    """The version that the source pins, and the one that upstream's table gives in its place."""
 
 
 class Recipe(DataFile):
@@ -17,7 +24,11 @@ class Recipe(DataFile):
     base_image: str
     job_memory_mib: int
     host_tools: tuple[str, ...]
-    index: str
+    cann_downloads: str
+    driver_mounts: tuple[str, ...]
+    device_group: int
+    passed_on: tuple[str, ...]
+    releases: dict[str, Row]
     provided: tuple[str, ...]
     drop: tuple[str, ...]
     overrides: tuple[str, ...]

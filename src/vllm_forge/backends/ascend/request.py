@@ -23,8 +23,8 @@ OLDEST_GLIBC = "2.28"
 class AscendRequest:
     target: AscendTarget
     arch: str
-    plugin: Ascend | Version | str
-    """A listed stack, another release, or the user's own source."""
+    plugin: Ascend | Version | str | None
+    """A listed stack, another release, or the user's own source. None until one is picked."""
     vllm: Version | None
     cann: str | None
     glibc: Version | None
@@ -51,10 +51,10 @@ def from_settings(settings: Settings, host: Host) -> AscendRequest:
             f"vLLM would act as a CPU build, because its version would contain {label}.",
             "Choose a --local-version without the letters `cpu`.",
         )
-    request = AscendRequest(
+    return AscendRequest(
         target=target,
         arch=arch,
-        plugin=_plugin(settings.plugin, vllm, cann, bool(settings.plugin_patch)),
+        plugin=_plugin(settings.plugin) if settings.plugin else None,
         vllm=vllm,
         cann=cann,
         glibc=options.glibc(settings.glibc, target.name, OLDEST_GLIBC) if settings.glibc else None,
@@ -64,9 +64,6 @@ def from_settings(settings: Settings, host: Host) -> AscendRequest:
         local_version=label,
         build_number=settings.build_number,
     )
-    if isinstance(request.plugin, Ascend) and not request.plugin_patches:
-        match(request, request.plugin.stack)
-    return request
 
 
 def cann_option(settings: Settings) -> tuple[str | None, Path | None]:
@@ -101,20 +98,7 @@ def refuse_if_too_old(project: str, version: Version) -> None:
         )
 
 
-def _other_stack(vllm: Version) -> str:
-    return f"{stacks.advice(vllm.base_version)} --plugin takes any other release of the plugin."
-
-
-def _plugin(
-    text: str | None, vllm: Version | None, cann: str | None, patched: bool
-) -> Ascend | Version | str:
-    if text is None and vllm is None and cann:
-        return stacks.nearest(None, stacks.for_cann(cann))
-    if text is None:
-        found = stacks.nearest(vllm.base_version if vllm else None)
-        if vllm and vllm != Version(found.stack.vllm) and not patched:
-            raise RequestError(f"No listed Ascend stack is for vLLM {vllm}.", _other_stack(vllm))
-        return found
+def _plugin(text: str) -> Ascend | Version | str:
     if not re.fullmatch(r"v?\d+(\.\d+)+((rc|\.post)\d+)*", text):
         if ":" not in text and not options.user_path(text).exists():
             raise RequestError(
@@ -129,16 +113,21 @@ def _plugin(
 def match(request: AscendRequest, stack: Stack) -> None:
     """Refuse what does not go with the plugin."""
     plugin, cann, python = f"vllm-ascend {stack.plugin}", request.cann, request.python
+    if not request.target.takes(stack.plugin):
+        raise RequestError(
+            f"{plugin} does not support {request.target.name}. "
+            f"Only {request.target.oldest_plugin} and later do.",
+            stacks.advice(None),
+        )
     if request.vllm and request.vllm != Version(stack.vllm):
         raise RequestError(
             f"{plugin} is for vLLM {stack.vllm}, not {request.vllm}.",
-            _other_stack(request.vllm),
+            stacks.other_stack(request.vllm),
         )
     if cann and not stacks.cann_fits(cann, stack.cann):
         raise RequestError(
             f"{plugin} needs CANN {stack.cann}, not {cann}.",
-            stacks.advice(stack.vllm, stacks.for_cann(cann))
-            + " To keep your CANN, name a plugin release that is made for it with --plugin.",
+            stacks.advice_for_cann(cann, request.target),
         )
     if python and python not in stack.pythons:
         raise RequestError(

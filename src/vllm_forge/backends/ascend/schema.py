@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import re
 
+from packaging.version import Version
+
 from vllm_forge.matrix import catalog
 from vllm_forge.matrix.schema import Archive, Data, Pin, Release, Target
 
@@ -18,11 +20,21 @@ class AscendTarget(Target):
     npu_names: re.Pattern[str]
     """What `npu-smi info` calls the chip."""
     dtypes: tuple[str, ...] = ("bfloat16", "float16")
-    prebuilt: bool
-    """Whether the plugin's published wheels are for this chip."""
+    ops_word: str
+    """What the name of CANN's ops package calls the chip."""
+    has_plain_wheels: bool = False
+    """Whether the plugin's wheels on the main index are for this chip."""
+    oldest_plugin: str = "0"
+    linear_attention_word: str | None = None
+    """How the name of its flash-linear-attention package ends, if it uses one."""
+    devices: tuple[str, ...] = ("davinci0", "davinci_manager", "devmm_svm", "hisi_hdc")
+    """The files in /dev that a container needs for one card."""
     operator: str | None = None
     """The plugin's operator that the smoke test runs."""
     drop: tuple[str, ...] = ()
+
+    def takes(self, plugin: str) -> bool:
+        return Version(plugin) >= Version(self.oldest_plugin)
 
 
 class Stack(Data):
@@ -36,6 +48,10 @@ class Stack(Data):
     pythons: tuple[str, ...]
     image: str
     """Upstream's build image, with {chip} and {python} to fill in."""
+    serving_image: str | None = None
+    """The one that upstream serves from, with {chip} to fill in."""
+    linear_attention: str | None = None
+    """The version of flash-linear-attention that its Dockerfile adds. Every worker imports it."""
     operators: dict[str, tuple[str, ...]]
     """By kernel folder."""
     ai_cpu_operators: tuple[str, ...] = ()

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from vllm_forge.backends import common, upstream
-from vllm_forge.backends.ascend import lock, plan, plugin, recipe
+from packaging.version import Version
+
+from vllm_forge.backends.ascend import lock, picking, plan, plugin, recipe
 from vllm_forge.backends.ascend.request import cann_option, from_settings
 from vllm_forge.bundles.inputs import Inputs
 from vllm_forge.bundles.shipment import Shipment
@@ -11,19 +12,18 @@ from vllm_forge.context import Context
 from vllm_forge.envs import extras, python
 from vllm_forge.errors import RequestError
 from vllm_forge.matrix import catalog, options
-from vllm_forge.matrix.schema import RequirementRules
-from vllm_forge.sources import deps, listing, tree
+from vllm_forge.sources import deps, listing
 
 
 def gather(ctx: Context, inputs: Inputs) -> Shipment:
     """With what both kinds of --kernels need, since only the other machine knows if it has CANN."""
-    asked, kernels = from_settings(ctx.settings, ctx.host), ctx.settings.kernels
+    asked, kernels = picking.pick(ctx, from_settings(ctx.settings, ctx.host)), ctx.settings.kernels
     if cann_option(ctx.settings)[1]:
         raise RequestError("A bundle cannot hold CANN.", "Give --cann a version, or leave it out.")
     chosen = plugin.identify(ctx, asked)
     interpreter = python.provide(ctx, python.choose(ctx, chosen.stack.pythons))
-    may_take = asked.target.prebuilt and not asked.changes_plugin and kernels != "source"
-    wheel = chosen.wheel_for(interpreter.minor, asked.arch) if may_take else None
+    may_take = not asked.changes_plugin and kernels != "source"
+    wheel = chosen.wheel_for(ctx, asked, interpreter.minor) if may_take else None
     if kernels == "prebuilt" and not wheel:
         raise RequestError(
             "The plugin has no published wheel for these options.", "Use --kernels source."
@@ -31,18 +31,11 @@ def gather(ctx: Context, inputs: Inputs) -> Shipment:
     pins = {} if kernels == "prebuilt" else chosen.deps
     own = options.deps(ctx.settings.dep, asked.target.name, pins)
     wanted = [deps.locate(ctx, name, pin, own.get(name)) for name, pin in pins.items()]
-    changes = tree.series(asked.patches, chosen.listed.patches)
     vllm = plan.vllm_origin(ctx, asked, chosen.stack)
     platform = catalog.platforms()[asked.arch].with_lock_for(plan.lock_glibc(chosen, asked.glibc))
 
     origins = (vllm, chosen.origin)
-    release = chosen.stack.vllm if vllm.snapshot else None
-    source = tree.prepare(ctx, vllm.fetch(ctx), changes, release=release)
-    tools = common.build_tools(ctx, interpreter)
-    described = upstream.describe(ctx, source, chosen.stack.vllm, "empty", tools)
-    needs = upstream.requirements(described.distribution.requires or (), RequirementRules())[""]
-    tree_of_plugin = tree.prepare(ctx, chosen.origin.fetch(ctx), chosen.patches).path
-    made = lock.make(ctx, asked.target, chosen, platform, interpreter, needs, tree_of_plugin)
+    made, described = lock.without_building(ctx, asked, chosen, platform, interpreter)
     for option, origin in zip(("source", "plugin"), origins, strict=True):
         inputs.add_source(option, origin)
     inputs.add_patches("patch", asked.patches)
@@ -59,9 +52,10 @@ def gather(ctx: Context, inputs: Inputs) -> Shipment:
         archives=[origin.fetch(ctx).path for origin in origins if origin.archive]
         + ([listing.fetch(ctx, plugin.NAME, wheel)] if wheel else []),
         deps=[dep for dep in wanted if not dep.path],
-        fixed_options={"vllm": chosen.stack.vllm},
+        fixed_options={"vllm": chosen.stack.vllm}
+        | ({"plugin": chosen.stack.plugin} if isinstance(asked.plugin, Version) else {}),
         not_included=[
-            f"CANN and NNAL {chosen.stack.cann}, and the NPU's driver",
+            f"CANN {chosen.stack.cann} with its ops package and NNAL, and the NPU's driver",
             *(
                 [f"the tools that compile the plugin: {tools_needed}"]
                 if kernels != "prebuilt"

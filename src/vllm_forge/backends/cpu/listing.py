@@ -9,6 +9,7 @@ import tomli
 import tomli_w
 
 from vllm_forge import data
+from vllm_forge.backends import common
 from vllm_forge.backends.cpu import metadata, request, schema
 from vllm_forge.backends.cpu.job import CpuJob
 from vllm_forge.backends.cpu.schema import CpuRelease, Steering
@@ -28,8 +29,7 @@ def _steering(own: Steering, nearest: Steering, source: Path) -> dict[str, Any]:
 
 
 def lock(ctx: Context) -> dict[str, Any]:
-    elsewhere = "out" in ctx.settings.model_fields_set or not data.IN_CHECKOUT
-    matrix = ctx.settings.out / data.MATRIX.name if elsewhere else data.MATRIX
+    matrix = common.matrix_to_write(ctx)
     kept = ctx.settings.model_dump(include=_KEPT) | {"torch_index": "none", "smoke": "audit"}
     texts: dict[Path, str] = {}
     steerings: dict[str, Any] = {}
