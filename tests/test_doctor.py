@@ -114,11 +114,10 @@ def test_each_missing_part_of_cann_gets_its_commands(
 ):
     root = cann and stand_in.install(tmp_path / "my Ascend", **cann)
     done = forge("doctor", "--offline", "--target", target, *(["--cann", root] if root else []))
-    assert (done.returncode, named in done.stdout) == (3, True)
+    assert (done.returncode, named in done.stderr) == (3, True)
+    advice = done.stderr.partition("error:")[0]
     place = f"'{root}'" if root else "$HOME/Ascend"
-    installed = re.findall(
-        r"bash Ascend-cann-(\S+)_9.1.0_linux-\w+.run --install (.*)", done.stdout
-    )
+    installed = re.findall(r"bash Ascend-cann-(\S+)_9.1.0_linux-\w+.run --install (.*)", advice)
     assert installed == [(name, f"--install-path={place}") for name in packages]
 
 

@@ -94,14 +94,18 @@ def test_a_prefix_without_a_list_of_packages_keeps_those_that_may_be_the_users(r
 def test_an_image_installs_the_dependencies_before_it_has_the_wheel(small_result, forge, install):
     def context(result):
         made = json.loads(forge("image", result, "--engine=none", "--json").stdout)["path"]
-        layers = [*Path(made).glob("toolkit/*"), *Path(made).glob("dependencies/*")]
+        layers = [*Path(made).glob("toolkit/*"), *Path(made).glob("dependencies*/*")]
         return Path(made), [path.read_bytes() for path in layers]
 
-    (first, layers), (second, same) = context(small_result("old")), context(small_result("new"))
-    assert (len(layers), layers == same) == (2, True)
+    (first, layers), (second, same) = (
+        context(small_result(n, "dep torch")) for n in ("old", "new")
+    )
+    assert (len(layers), layers == same) == (3, True)
+    assert forge("install", first / "dependencies-1").returncode == 0
+    assert [info.stem for info in SITE.glob("*.dist-info")] == ["torch-1"]
+    date = (SITE / "torch-1.dist-info/RECORD").stat().st_ctime_ns
     assert forge("install", first / "dependencies").returncode == 0
-    date = (SITE / "dep-1.dist-info/RECORD").stat().st_ctime_ns
     shutil.rmtree("cache")
     install(second / "result", "--offline")
-    assert held() == (["dep-1", "vllm-1"], "new")
-    assert (SITE / "dep-1.dist-info/RECORD").stat().st_ctime_ns == date
+    assert held() == (["dep-1", "torch-1", "vllm-1"], "new")
+    assert (SITE / "torch-1.dist-info/RECORD").stat().st_ctime_ns == date

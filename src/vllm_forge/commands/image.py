@@ -6,6 +6,7 @@ import json
 import re
 import shlex
 import shutil
+from collections.abc import Iterable
 from pathlib import Path
 from string import Template
 from typing import Any
@@ -14,11 +15,12 @@ from vllm_forge import backends, data
 from vllm_forge.bundles import engine, toolkit
 from vllm_forge.bundles.folder import build_context
 from vllm_forge.context import Context
-from vllm_forge.envs import python
+from vllm_forge.envs import python, uv
 from vllm_forge.errors import RequestError
 from vllm_forge.matrix import catalog
 from vllm_forge.matrix.schema import DataFile
 from vllm_forge.serving import packages
+from vllm_forge.serving.packages import Packages
 from vllm_forge.settings import mirrors
 from vllm_forge.store import files
 from vllm_forge.wheels import manifest
@@ -28,6 +30,9 @@ from vllm_forge.wheels.manifest import Manifest
 _RECIPE = data.RECIPES / "image"
 _FILE = "Containerfile"
 _PLATFORMS = {"x86_64": "linux/amd64", "aarch64": "linux/arm64"}
+_LARGE = ("nvidia-cu(dnn|blas)", "nvidia-", "torch")
+"""The packages of each layer that comes before the rest. Each group has under 2 GB."""
+_SETTINGS = "--mount=type=secret,id=settings,target=/forge/vllm-forge.toml"
 _INSTALL = (
     *("sh", "-c", 'VLLM_FORGE_CACHE=/forge/cache "$@" && rm -rf /forge/cache', "sh"),
     *("/opt/forge/bin/vllm-forge", "install"),
@@ -53,7 +58,27 @@ def _run_line(program: str, record: Manifest, tag: str) -> str:
     return shlex.join([*words, tag, "MODEL"])
 
 
-def _containerfile(ctx: Context, record: Manifest, tag: str, wheel: Path) -> str:
+def _layers(wanted: Packages) -> dict[str, Packages]:
+    """Each holds the one before it. An engine needs room for four copies of the layer it writes."""
+    layers: dict[str, Packages] = {}
+    held: dict[str, uv.Pin] = {}
+    for pattern in _LARGE:
+        if more := {
+            n: pin
+            for n, pin in uv.pins(wanted.lock).items()
+            if re.match(pattern, n) and n not in held
+        }:
+            held |= more
+            part = {"lock": "".join(pin.text for pin in held.values()), "cxx_compiler": False}
+            layers[f"dependencies-{len(layers) + 1}"] = wanted.model_copy(
+                update=part | {"extras": {}, "extras_lock": ""}
+            )
+    return layers | {"dependencies": wanted}
+
+
+def _containerfile(
+    ctx: Context, record: Manifest, tag: str, wheel: Path, layers: Iterable[str]
+) -> str:
     recipe, mirror = catalog.read(_RECIPE / "recipe.toml", _Recipe), ctx.settings.mirror
     backend, asked = backends.for_result(record), ctx.settings.base
     if asked is None or asked in recipe.systems:
@@ -70,7 +95,10 @@ def _containerfile(ctx: Context, record: Manifest, tag: str, wheel: Path) -> str
         run=_run_line("docker", record, tag),
         prepare=json.dumps(["sh", "prepare.sh", *["--compiler"] * compilers]),
         toolkit=json.dumps(pip),
-        dependencies=json.dumps([*_INSTALL, "dependencies", *options]),
+        dependencies="\n".join(
+            f"COPY {name} {name}\nRUN {_SETTINGS} {json.dumps([*_INSTALL, name, *options])}"
+            for name in layers
+        ),
         install=json.dumps([*_INSTALL, "result", *options]),
     )
 
@@ -91,8 +119,9 @@ def image(ctx: Context, path: str) -> dict[str, Any]:
         lambda: python.provide(ctx, python.choose(ctx, [minor])),
     )
     with build_context(ctx, folder, "result") as draft:
-        files.write(draft / "dependencies" / packages.FILE_NAME, wanted.model_dump_json(indent=2))
-        text = _containerfile(ctx, record, tag, toolkit.wheel(draft / "toolkit"))
+        for layer, part in (layers := _layers(wanted)).items():
+            files.write(draft / layer / packages.FILE_NAME, part.model_dump_json(indent=2))
+        text = _containerfile(ctx, record, tag, toolkit.wheel(draft / "toolkit"), layers)
         (draft / _FILE).write_text(text, encoding="utf-8")
         shutil.copyfile(_RECIPE / "prepare.sh", draft / "prepare.sh")
         for file in (manifest.FILE_NAME, record.lock.file, *(w.file for w in record.wheels)):

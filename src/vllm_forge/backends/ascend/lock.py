@@ -64,15 +64,19 @@ def _own(target: AscendTarget, stack: Stack, source: Path) -> tuple[list[Require
 
 
 def _clashes(ctx: Context, vllm: Iterable[Requirement], own: Iterable[Requirement]) -> list[str]:
-    """The plugin's requirements that no version meets together with vLLM's. Upstream installs the
-    plugin last, so its images have the plugin's choice."""
+    """The requirement that wins, for each package of which no version suits both wheels.
+
+    The plugin was tested with an exact version that it names. A mere limit may be left over from an
+    earlier vLLM, and would drag that package's own dependencies below what this vLLM needs.
+    """
     theirs, found = {canonicalize_name(item.name): item for item in vllm if item.specifier}, []
     for item in own:
         if item.specifier and (other := theirs.get(canonicalize_name(item.name))):
             both = Requirement(f"{item.name}{item.specifier & other.specifier}")
             if not _offers(ctx, indexes.main_index(ctx.settings), both):
                 extras = f"[{','.join(sorted(item.extras | other.extras))}]"
-                found.append(str(Requirement(f"{item.name}{extras}{item.specifier}")))
+                winner = item if pins.exact_version(item) else other
+                found.append(str(Requirement(f"{item.name}{extras}{winner.specifier}")))
     return found
 
 
