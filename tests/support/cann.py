@@ -14,7 +14,7 @@ sys.exit("CMake Error: this CANN is a stand-in")
 """
 SET_ENV = """
 echo "a greeting"
-export ASCEND_HOME_PATH='{home}' ASCEND_TOOLKIT_HOME='{home}'
+export ASCEND_HOME_PATH='{home}' ASCEND_TOOLKIT_HOME='{home}' ASCEND_OPP_PATH='{home}/opp'
 export PATH='{home}/bin':$PATH LD_LIBRARY_PATH='{home}/lib64'${{LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}}
 """
 

@@ -1,7 +1,7 @@
 """A stand-in CANN with which the plugin's real build runs to its end.
 
 Nothing is compiled for a device. Published binaries take the place of the compilers' output, and
-CANN's libraries are stubs whose functions all return 0.
+CANN's libraries are stubs whose functions do nothing.
 """
 
 import re
@@ -66,7 +66,7 @@ def install(root, version, published, operators):
 
 def _symbols(option, libraries):
     listed = subprocess.check_output(["nm", "--dynamic", option, *libraries], text=True)
-    return set(re.findall(r"(?m)^(?:\w+ \w| +U) (\S+)$", listed))
+    return set(re.findall(r"(?m)^(?:\w+ \w| +U) (\w+)(?:@@.*)?$", listed))
 
 
 def add_libraries(home, site):
@@ -76,11 +76,16 @@ def add_libraries(home, site):
     present = [*theirs, *site.glob("torch/lib/lib*.so")]
     headers = subprocess.check_output(["readelf", "--dynamic", *theirs], text=True)
     needed = set(re.findall(r"NEEDED.*\[(\S+\.so)\]", headers)) - {path.name for path in present}
+    for name in ("libstdc++.so.6", "libc.so.6", "libm.so.6", "libgcc_s.so.1"):
+        present.append(subprocess.check_output(["g++", f"-print-file-name={name}"]).strip())
     lacking = _symbols("--undefined-only", theirs) - _symbols("--defined-only", present)
-    names = sorted(name for name in lacking if not re.match(r"_?Py|.*@", name))
-    code = "".join(
-        f'long f{n}() asm("{name}"); long f{n}() {{ return 0; }}\n' for n, name in enumerate(names)
-    )
+    names = sorted(name for name in lacking if not re.match(r"_?Py", name))
+    code = ""
+    for number, name in enumerate(names):
+        value = '(long)"Ascend910B3"' if name.endswith(("SocName", "ErrMsg")) else 0
+        code += f'long f{number}() asm("{name}"); long f{number}() {{ return {value}; }}\n'
+    for folder in ("opp", "runtime", "compiler"):  # torch-npu looks for these
+        (home / folder).mkdir(exist_ok=True)
     (home / "lib64").mkdir()
     compiler = ["g++", "-shared", "-fPIC", "-xc++", "-", "-o", home / "lib64/stub"]
     subprocess.run(compiler, input=code, text=True, check=True)
