@@ -8,11 +8,24 @@ import pytest
 import tomli
 from hypothesis import given
 from hypothesis import strategies as st
+from packaging.version import Version
 from support import cann as stand_in
 from support import huawei
 
-from vllm_forge.backends.ascend import dockerfile, picking, pins, plugin, published, recipe, request
+from vllm_forge.backends.ascend import (
+    audit,
+    dockerfile,
+    lock,
+    picking,
+    pins,
+    plugin,
+    published,
+    recipe,
+    request,
+)
 from vllm_forge.backends.ascend.schema import AscendRelease
+from vllm_forge.envs import python, uv
+from vllm_forge.matrix import catalog
 from vllm_forge.sources import listing
 
 pytestmark = pytest.mark.toolchain
@@ -131,3 +144,18 @@ def test_a_variants_label_is_not_part_of_its_name(context, server):
     stand_in.write(server.root / "a/index.html", "".join(f'<a href="{n}">{n}</a>' for n in names))
     found = [(file.name, file.variant) for file in listing.files(context(), server.url, "a")]
     assert found == [("a-1-cp312-cp312-manylinux_2_34_x86_64.whl", "310p"), (names[1], "")]
+
+
+def test_a_torch_npu_that_aborts_beside_a_cuda_torch_needs_the_cpu_build(context, shared):
+    Path("p.patch").write_text(
+        "--- a/requirements.txt\n+++ b/requirements.txt\n@@ -17 +17 @@\n"
+        "-torch-npu==2.10.0.post4\n+torch-npu==2.10.0.post7\n"
+    )
+    ctx = context(target="ascend-310p", vllm="0.30.0", plugin_patch=["p.patch"])
+    asked = picking.pick(ctx, request.from_settings(ctx.settings, ctx.host))
+    platform = catalog.platforms()["x86_64"].with_lock_for("2.34")
+    interpreter = python.provide(ctx, python.choose(ctx, ["3.12"]))
+    made = lock.without_building(ctx, asked, plugin.identify(ctx, asked), platform, interpreter)[0]
+    assert made.unresolved == ("torch==2.10.0+cpu",)
+    assert "VLLM_FORGE_TORCH_INDEX" in audit.complete(made.unresolved).reason
+    assert Version(uv.pins(made.text)["fastapi"].version) >= Version("0.133")

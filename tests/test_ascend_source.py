@@ -62,10 +62,9 @@ def test_a_listed_stack_is_what_its_source_pins(plugin_source, listed):
     assert pins.third_party(tree) == listed.deps
     for arch in ("x86_64", "aarch64"):
         locked = uv.pins(catalog.tested_lock("ascend", stack.plugin, arch).read_text())
-        assert (locked["torch"].version, locked["torch-npu"].version) == (
-            stack.torch,
-            stack.torch_npu,
-        )
+        assert locked["torch"].version == stack.torch
+        beside_cuda = stack.torch_npu.replace("post7", "post4")
+        assert locked["torch-npu"].version == (beside_cuda if arch == "x86_64" else stack.torch_npu)
         assert all(catalog.python_lock(minor, arch).packages for minor in stack.pythons)
 
 

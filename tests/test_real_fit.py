@@ -14,8 +14,9 @@ from vllm_forge.serving import installation
 
 pytestmark = [pytest.mark.result, pytest.mark.usefixtures("users_cache")]
 
-USUAL = ("qwen3_5-0_8b", "deepseek-v2-lite", "lfm2-1_2b", "jamba-mini")
-NAMES = list(CONFIGS) if os.environ.get("FORGE_TEST_ALL") else USUAL
+USUAL = ("qwen3_5-0_8b", "deepseek-v2-lite", "lfm2-1_2b", "falcon-7b")
+RUN = [name for name, row in ARCHITECTURES.items() if "refused" not in row]
+NAMES = RUN if os.environ.get("FORGE_TEST_ALL") else USUAL
 COUNT = """
 import json, sys, torch, transformers
 for folder in sys.argv[1:]:

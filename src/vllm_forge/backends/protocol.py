@@ -228,5 +228,5 @@ class Backend(ABC):
         """The public index that its locks need. Such a result installs only from its lock."""
         return None
 
-    def advice_for_unresolved(self) -> str:
+    def advice_for_unresolved(self, unresolved: Sequence[str]) -> str:
         return "Build it again with an index that has that."

@@ -105,7 +105,7 @@ def build(result: Result) -> Iterator[str]:
         yield _near(f"{result['path']}/{wheel['file']}")
     if lacking := ", ".join(result["unresolved"]):
         yield f"This result will not install, because no configured index has {lacking}."
-        yield backends.for_target(result["target"]).advice_for_unresolved()
+        yield backends.for_target(result["target"]).advice_for_unresolved(result["unresolved"])
 
 
 def clean(result: Result) -> Iterator[str]:

@@ -6,13 +6,14 @@ import math
 import re
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import requests
 
 from vllm_forge.redaction import redact
 from vllm_forge.serving import samples
-from vllm_forge.serving.endpoint import Endpoint, Upload
+from vllm_forge.serving.endpoint import LIST_SECONDS, Endpoint, Upload
 from vllm_forge.store.limits import Exceeded
 
 KINDS = ("generation", "vision", "embeddings", "reranking", "classification", "pooling", "speech")
@@ -53,10 +54,20 @@ class Client:
         self._endpoint, self._model = endpoint, model
         self._deadline = time.monotonic() + seconds
         self._late = f"the checks did not finish in {seconds:.0f} seconds"
+        self._paths: set[str] = set()
+
+    def learn_paths(self) -> None:
+        """If it lists them, we need not leave a 404 in its log for each that it lacks."""
+        with suppress(*FAILURES):
+            listed = self._endpoint.request("../openapi.json", seconds=LIST_SECONDS).json()["paths"]
+            self._paths = set(listed) if "/v1/models" in listed else set()
 
     def send(self, path: str, body: dict[str, Any], file: bytes | None = None) -> requests.Response:
         if (left := self._deadline - time.monotonic()) <= 0:
             raise Mismatch(self._late)
+        where = path.removeprefix("..") if path.startswith("..") else f"/v1/{path}"
+        if self._paths and where not in self._paths:
+            raise NotOffered(f"the server has no {where}")
         body = {"model": self._model} | body
         size = {"most": _STREAM_BYTES} if body.get("stream") else {}
         sent = Upload(body, ("sound.wav", file, "audio/wav")) if file else body
@@ -67,7 +78,6 @@ class Client:
             raise NoChatTemplate("the model has no chat template")
         start = redact(response.text[:4000])[:300]  # a key that is cut in two is not found
         declined = status in _NO_SUCH_PATH or _DECLINED.search(start)
-        where = path.removeprefix("..") if path.startswith("..") else f"/v1/{path}"
         raise (NotOffered if declined else Mismatch)(f"{where} answered {status}: {start!r}")
 
     def post(self, path: str, **body: Any) -> requests.Response:

@@ -176,6 +176,7 @@ class Probe(Client):
 
     def check_all(self) -> list[Check]:
         """The checks for each kind of request that the server takes. It is asked which."""
+        self.learn_paths()
         if first := self._run(_GENERATION[0], if_offered=True):
             self.offers.append("generation")
             done = [first, *map(self.check, _GENERATION[1:])]

@@ -55,7 +55,7 @@ def open_result(text: str) -> tuple[Artifact, manifest.Manifest]:
     if artifact.record.unresolved:
         raise RequestError(
             f"The lock of {text} lacks {', '.join(artifact.record.unresolved)}.",
-            "Build it again with VLLM_FORGE_ASCEND_INDEX set to an index that has that.",
+            "Build it again with an index that has that. `audit` names the setting.",
         )
     return artifact, artifact.record
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
@@ -14,6 +14,7 @@ from packaging.version import Version
 from vllm_forge.backends.ascend import pins, recipe, schema
 from vllm_forge.backends.ascend.schema import AscendTarget
 from vllm_forge.envs import uv
+from vllm_forge.settings import PREFIX
 from vllm_forge.wheels.audit import Audit, outcome
 from vllm_forge.wheels.checks import Check
 from vllm_forge.wheels.manifest import Manifest
@@ -142,12 +143,17 @@ class SetAudit:
             yield f"the lock has no hash for {some(unhashed)}"
 
 
+def settings_for(unresolved: Iterable[str]) -> list[str]:
+    names = ("TORCH" if text.startswith("torch==") else "ASCEND" for text in unresolved)
+    return [f"{PREFIX}{name}_INDEX" for name in sorted(set(names))]
+
+
 def complete(unresolved: Sequence[str]) -> Check:
     if not unresolved:
         return Check(name="audit.complete", status="passed")
     reason = (
         f"no configured index has {', '.join(unresolved)}, so this stack cannot generate yet; "
-        f"build again with VLLM_FORGE_ASCEND_INDEX set to one that does"
+        f"build again with {' and '.join(settings_for(unresolved))} set to one that does"
     )
     return Check(name="audit.complete", status="not_run", reason=reason)
 

@@ -22,6 +22,7 @@ from vllm_forge.backends.ascend import (
     shipment,
     stacks,
 )
+from vllm_forge.backends.ascend.audit import settings_for
 from vllm_forge.backends.ascend.job import AscendJob
 from vllm_forge.backends.ascend.schema import Ascend
 from vllm_forge.backends.protocol import Backend, Rows
@@ -144,11 +145,9 @@ class AscendBackend(Backend):
     def vendor_index(self) -> str:
         return usual_index("ascend_index")
 
-    def advice_for_unresolved(self) -> str:
-        return (
-            "Build it again with VLLM_FORGE_ASCEND_INDEX set to an index that has that, such as "
-            f"{self.vendor_index()}"
-        )
+    def advice_for_unresolved(self, unresolved: Sequence[str]) -> str:
+        settings = " and ".join(settings_for(unresolved))
+        return f"Build it again with {settings} set to `auto`, or to an index that has that."
 
 
 BACKEND = AscendBackend()

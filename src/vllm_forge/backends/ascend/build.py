@@ -43,6 +43,7 @@ class AscendBuild(Build):
         self.lock, self._unresolved = resolved.text, resolved.unresolved
         self._overrides = resolved.overrides
         pins = uv.pins(self.lock)
+        self._torch_npu = pins["torch-npu"].version if "torch-npu" in pins else stack.torch_npu
         is_cuda = any(name.startswith("nvidia-") for name in pins)
         self._torch = TorchUsed(version=pins["torch"].version, flavour="cuda" if is_cuda else "cpu")
 
@@ -65,7 +66,7 @@ class AscendBuild(Build):
         levels.refuse_if_out_of_reach(self._checks.scope, self._checks.required)
         self._shared = self._checks.prepare(self._python, self.lock)
         self.environment_summary = (
-            f"Python {self._python.version}, torch {stack.torch}, torch-npu {stack.torch_npu}"
+            f"Python {self._python.version}, torch {stack.torch}, torch-npu {self._torch_npu}"
         )
         self.compile_summary = "vLLM for no device" + (
             f", the plugin for {target.soc_version}" if self._venv else ""
@@ -122,7 +123,7 @@ class AscendBuild(Build):
                 version=plan.plugin_version,
                 kernels="source" if isinstance(cann, Cann) else "prebuilt",
                 soc_version=request.target.soc_version,
-                torch_npu=stack.torch_npu,
+                torch_npu=self._torch_npu,
                 operators=plan.operators,
                 ai_cpu_operators=tuple(o for o in stack.ai_cpu_operators if o in plan.operators),
                 git=provenance.git_state(origin),

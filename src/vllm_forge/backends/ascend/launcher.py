@@ -17,9 +17,13 @@ from vllm_forge.envs.uv import Venv
 from vllm_forge.errors import HostError
 
 _INSTALL = "Install the system's g++ (gcc-c++ on openEuler) or clang."
-_LOAD = (
-    "import ctypes, os, sys, torch; assert ctypes.CDLL(sys.argv[1], os.RTLD_LAZY).forge_launch()"
-)
+_LOAD = """
+import ctypes, os, sys, torch
+for name in ("libc10.so", "libtorch_cpu.so"):
+    ctypes.CDLL(os.path.join(torch.__path__[0], "lib", name), os.RTLD_GLOBAL)
+assert ctypes.CDLL(sys.argv[1], os.RTLD_LAZY).forge_launch()
+"""
+"""Linked to torch's libraries, the launcher would take from them what it needs of libstdc++."""
 
 
 def compiler(first: Path | None = None) -> Path:
@@ -44,7 +48,7 @@ def check(ctx: Context, venv: Venv, toolkit: Cann) -> None:
             [
                 *(found, "-std=c++17", "-shared", "-fPIC", "-w", recipe.FOLDER / "launcher.cpp"),
                 *(f"-I{folder}" for folder in folders),
-                *(f"-L{site / 'torch/lib'}", "-ltorch_cpu", "-lc10", "-o", library),
+                *("-o", library),
             ],
             Failure(HostError, f"{found} cannot compile triton-ascend's launcher.", _INSTALL),
             env=env,

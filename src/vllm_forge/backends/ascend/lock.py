@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
+from packaging.version import Version
 
 from vllm_forge import indexes
 from vllm_forge.backends import common, upstream
@@ -47,15 +49,19 @@ def _without_label(requirement: Requirement) -> Requirement:
     return requirement
 
 
-def _own(target: AscendTarget, stack: Stack, source: Path) -> tuple[list[Requirement], list[str]]:
+def _needs_cpu_torch(torch_npu: str) -> bool:
+    return Version(torch_npu) >= Version(recipe.load().needs_cpu_torch_from)
+
+
+def _own(
+    target: AscendTarget, stack: Stack, source: Path, cuda: bool
+) -> tuple[list[Requirement], list[str]]:
     """What the plugin needs, and which of that is not what its wheel says."""
     own = [_without_label(item) for item in pins.requirements(source)]
     corrected = []
     for item in own:
-        if (
-            canonicalize_name(item.name) == "torch-npu"
-            and pins.exact_version(item) != stack.torch_npu
-        ):
+        is_torch_npu = canonicalize_name(item.name) == "torch-npu"
+        if is_torch_npu and pins.exact_version(item) != stack.torch_npu and not cuda:
             item.specifier = SpecifierSet(f"=={stack.torch_npu}")
             corrected.append(str(item))
     if stack.linear_attention and (word := target.linear_attention_word):
@@ -80,7 +86,7 @@ def _clashes(ctx: Context, vllm: Iterable[Requirement], own: Iterable[Requiremen
     return found
 
 
-def make(
+def _resolve(
     ctx: Context,
     target: AscendTarget,
     plugin: Plugin,
@@ -88,11 +94,12 @@ def make(
     python: Python,
     vllm: Iterable[str],
     source: Path,
+    cuda: bool,
 ) -> Lock:
-    """`vllm` is that wheel's requirements, and `source` the plugin's."""
+    """With `cuda`, torch-npu is the version that the source pins, not that of upstream's table."""
     stack, settings = plugin.stack, recipe.load()
     dropped = [*settings.drop, *target.drop, *plugin.release.too_new_for(platform.lock_glibc)]
-    (own, corrected), needed = _own(target, stack, source), list(map(Requirement, vllm))
+    (own, corrected), needed = _own(target, stack, source, cuda), list(map(Requirement, vllm))
     wanted = [r for r in (*needed, *own) if canonicalize_name(r.name) not in dropped]
     tested = catalog.tested_lock("ascend", plugin.listed.stack.plugin, platform.arch)
     preferred = runtime.tested_pins(ctx, tested)
@@ -123,6 +130,32 @@ def make(
     )
     text, unresolved, followed = json.loads((folder / "lock.json").read_bytes())
     return Lock(text, tuple(unresolved), tuple(followed))
+
+
+def _cannot_import(lock: Lock) -> bool:
+    locked = uv.pins(lock.text)
+    is_cuda = any(name.startswith("nvidia-") for name in locked)
+    return is_cuda and "torch-npu" in locked and _needs_cpu_torch(locked["torch-npu"].version)
+
+
+def make(
+    ctx: Context,
+    target: AscendTarget,
+    plugin: Plugin,
+    platform: Platform,
+    python: Python,
+    vllm: Sequence[str],
+    source: Path,
+) -> Lock:
+    """`vllm` is that wheel's requirements, and `source` the plugin's."""
+    resolve = partial(_resolve, ctx, target, plugin, platform, python, vllm, source)
+    if not _cannot_import(found := resolve(cuda=False)):
+        return found
+    if _cannot_import(found := resolve(cuda=True)):
+        return replace(found, unresolved=(*found.unresolved, f"torch=={plugin.stack.torch}+cpu"))
+    why = f"{plugin.stack.torch_npu} needs torch's CPU build, which no configured index has"
+    ctx.chose("torch_npu", uv.pins(found.text)["torch-npu"].version, why)
+    return found
 
 
 def without_building(

@@ -24,6 +24,7 @@ class Recipe(DataFile):
     base_image: str
     job_memory_mib: int
     host_tools: tuple[str, ...]
+    needs_cpu_torch_from: str
     cann_downloads: str
     driver_mounts: tuple[str, ...]
     device_group: int
