@@ -113,6 +113,17 @@ def test_a_bundle_for_another_architecture(forge, make):
     assert (done.returncode, "bundle --arch x86_64" in done.stderr) == (3, True)
 
 
+@pytest.mark.toolchain
+def test_an_extra_installs_from_the_bundle(forge, make, tmp_path):
+    subprocess.run(["tar", "-xf", make("bench.tar", *X86, "--extra", "bench")], check=True)
+    launcher = [*cut_off(), "vllm-forge-bundle/vllm-forge"]
+    env = {"HOME": str(tmp_path), "PATH": "/usr/bin:/bin", "VLLM_FORGE_ENV": "conda"}
+    built = subprocess.check_output([*launcher, "build", "--smoke=audit", "--json"], env=env)
+    words = ["install", json.loads(built)["path"], "--other-host"]
+    subprocess.run([*launcher, *words], env=env, check=True)
+    subprocess.run(["vllm-env/bin/python", "-c", "import pandas"], check=True)
+
+
 def test_the_wheel_that_fits_best_is_preferred():
     ranks = {str(tag): rank for tag, rank in wheels.preference("3.12", "aarch64", "2.28").items()}
     order = [

@@ -68,6 +68,8 @@ def ask(
         if (answer := _read(folder)).refusal or not answer.layout:
             raise _NotKept(answer)
 
+    if not installed.venv.python.exists():
+        return Answer(unknown=f"{installed.venv.python} is missing")
     site, folder = installed.venv.site_packages, place.config.parent
     # On a hub, the name of the config's folder is the commit.
     model = sorted(map(_state, folder.glob("**/*.json"))) if place.hub != "huggingface" else []

@@ -108,7 +108,11 @@ def _resolve(
 
     def resolve(folder: Path) -> None:
         main, other = indexes.main_index(ctx.settings), published.huaweis_index(ctx)
-        clashes = _clashes(ctx, needed, (item for item in own if item in wanted))
+        # uv takes all overrides of one package together, so ours must stay the only one.
+        settled = {*dropped, *(canonicalize_name(Requirement(each).name) for each in overrides)}
+        clashes = _clashes(
+            ctx, needed, (r for r in own if canonicalize_name(r.name) not in settled)
+        )
         exact = (item for item in own if item in wanted and pins.exact_version(item))
         lacking = [item for item in exact if not _offers(ctx, main, item)]
         unresolved = [item for item in lacking if not _offers(ctx, other, item)]
