@@ -20,6 +20,8 @@ inputs:
     description: The kernel variant.
   onednn:
     description: On Arm, source or none.
+  tuning:
+    description: Our faster CPU kernels, as auto, on or off.
   kernels:
     description: On Ascend, source or prebuilt.
   local-version:
@@ -73,6 +75,7 @@ runs:
         VLLM_FORGE_PATCH: ${{ inputs.patch }}
         VLLM_FORGE_ISA: ${{ inputs.isa }}
         VLLM_FORGE_ONEDNN: ${{ inputs.onednn }}
+        VLLM_FORGE_TUNING: ${{ inputs.tuning }}
         VLLM_FORGE_KERNELS: ${{ inputs.kernels }}
         VLLM_FORGE_LOCAL_VERSION: ${{ inputs.local-version }}
         VLLM_FORGE_BUILD_NUMBER: ${{ inputs.build-number }}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import json
 import statistics
+from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from vllm_forge.context import Context, Failure
 from vllm_forge.envs import python, toolchain
 from vllm_forge.errors import CheckError, ForgeError
 from vllm_forge.smoke import environment, sandbox
+from vllm_forge.smoke.sandbox import Sandbox
 from vllm_forge.wheels import manifest, result
 from vllm_forge.wheels.wheel import open_wheel
 
@@ -23,25 +25,29 @@ _SCRIPTS = Path(__file__).with_name("scripts")
 _RUNS = 5
 
 
-def compare(ctx: Context, script: str, ours: Path, theirs: Path) -> list[dict[str, list[float]]]:
-    """Both run on the result's locked dependencies, so only the wheel differs."""
+def sandboxes(ctx: Context, stack: ExitStack, ours: Path, files: Sequence[Path]) -> list[Sandbox]:
+    """All wheels run on the locked dependencies of the result `ours`, so only the wheel differs."""
     record = manifest.read(ours)
     target = schema.targets()[record.target]
     interpreter = python.provide(ctx, python.choose(ctx, [record.requires.python]))
-    wheels = [open_wheel(ours / record.wheels[0].file), open_wheel(theirs)]
+    wheels = [open_wheel(file) for file in files]
     lock = (ours / result.LOCK_NAME).read_text(encoding="utf-8")
     scope = checks.scope(ctx, target.platform, held_variants(wheels[0], target))
     shared = environment.prepare(ctx, target.platform, scope, interpreter, lock)
     assert shared is not None
-    model = (
-        [environment.model_folder(ctx, shared, ctx.settings.model)] if ctx.settings.model else []
-    )
+    return [stack.enter_context(sandbox.install(ctx, shared, [wheel])) for wheel in wheels]
+
+
+def compare(ctx: Context, script: str, ours: Path, theirs: Path) -> list[dict[str, list[float]]]:
+    record, name = manifest.read(ours), ctx.settings.model
     # Upstream's build needs its compiler's libstdc++, so both get it.
-    libraries = toolchain.prepare(ctx, target.platform).libraries / "lib/libstdc++.so.6"
+    platform = schema.targets()[record.target].platform
+    libraries = toolchain.prepare(ctx, platform).libraries / "lib/libstdc++.so.6"
     env = {"LD_PRELOAD": str(libraries)} if script == "products" else {}
     figures: list[dict[str, list[float]]] = [{}, {}]
     with ExitStack() as stack:
-        boxes = [stack.enter_context(sandbox.install(ctx, shared, [wheel])) for wheel in wheels]
+        boxes = sandboxes(ctx, stack, ours, [ours / record.wheels[0].file, theirs])
+        model = [environment.model_folder(ctx, boxes[0].shared, name)] if name else []
         for run in range(_RUNS):
             ctx.reporter.note(f"run {run + 1} of {_RUNS}")
             for box, found in zip(boxes, figures, strict=True):
@@ -53,7 +59,7 @@ def compare(ctx: Context, script: str, ours: Path, theirs: Path) -> list[dict[st
     return figures
 
 
-def _cell(values: list[float]) -> str:
+def cell(values: list[float]) -> str:
     return f"{statistics.median(values):.1f} ({min(values):.1f} to {max(values):.1f})"
 
 
@@ -76,7 +82,7 @@ def main() -> None:
     print(f"{ctx.host.cpu}\n| Measure | Ours | Theirs | Ratio |\n| --- | --- | --- | --- |")
     for name, values in ours.items():
         ratio = statistics.median(values) / statistics.median(theirs[name])
-        print(f"| {name} | {_cell(values)} | {_cell(theirs[name])} | {ratio:.2f} |")
+        print(f"| {name} | {cell(values)} | {cell(theirs[name])} | {ratio:.2f} |")
 
 
 if __name__ == "__main__":

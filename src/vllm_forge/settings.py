@@ -167,6 +167,12 @@ class Settings(BaseModel):
     onednn: str = _option(
         _BUILDS, "On Arm, where oneDNN comes from: auto, source or none.", "auto", backend="cpu"
     )
+    tuning: Literal["auto", "on", "off"] = _option(
+        _BUILDS,
+        "Our faster CPU kernels: auto for those that fit the source, on for all, or off.",
+        "auto",
+        backend="cpu",
+    )
     dep: tuple[str, ...] = _option(
         _SOURCES, "NAME=PATH: a library's source, as a folder or an archive. Repeatable.", ()
     )

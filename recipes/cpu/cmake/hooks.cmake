@@ -15,6 +15,7 @@
 #   FORGE_ADD_SOURCES, FORGE_ADD_DEFINES   what this release needs on top of upstream's lists
 #   FORGE_SLOW        sources to start first, the longest first
 #   FORGE_BATCHES     groups of sources to compile as one file, with commas inside a group
+#   FORGE_TUNING_<target>, FORGE_FLAGS_<target>   our additions to a kernel target, and their flags
 
 if(NOT PROJECT_IS_TOP_LEVEL)
   return()
@@ -188,6 +189,25 @@ function(forge_drop_openblas target)
   endif()
 endfunction()
 
+# tuning/tuning.toml describes what an addition's folder holds.
+function(forge_tune target)
+  set(tuning "${FORGE_RECIPE}/tuning")
+  target_include_directories(${target} PRIVATE "${tuning}/include")
+  target_compile_options(${target} PRIVATE ${FORGE_FLAGS_${target}})
+  foreach(name IN LISTS FORGE_TUNING_${target})
+    string(MAKE_C_IDENTIFIER "FORGE_${name}" macro)
+    string(TOUPPER ${macro} macro)
+    target_compile_definitions(${target} PRIVATE ${macro})
+    if(EXISTS "${tuning}/${name}/cpu")
+      target_include_directories(${target} BEFORE PRIVATE "${tuning}/${name}")
+    endif()
+    string(REGEX REPLACE "([][*?])" "[\\1]" literal "${tuning}/${name}")
+    file(GLOB sources "${literal}/*.cpp")
+    target_sources(${target} PRIVATE ${sources})
+    set_source_files_properties(${sources} PROPERTIES UNITY_GROUP tuning)
+  endforeach()
+endfunction()
+
 function(forge_adjust)
   forge_require(cpuinfo "vLLM's CMake files do not keep the CPU's flags in the variable CPUINFO")
   forge_require(torch "vLLM's CMake files do not call find_package(Torch)")
@@ -206,6 +226,7 @@ function(forge_adjust)
     add_dependencies(${target} forge_flags)
     forge_order_sources(${target})
     forge_drop_openblas(${target})
+    forge_tune(${target})
     target_compile_definitions(${target} PRIVATE ${FORGE_ADD_DEFINES})
     target_precompile_headers(${target} PRIVATE <torch/all.h>)
     set_target_properties(${target} PROPERTIES

@@ -60,8 +60,9 @@ def _cpu_flags() -> set[str]:
         if "sve" in flags:  # the length that this process has, which may be below the CPU's longest
             flags.add(f"sve{8 * (libc.prctl(_PR_SVE_GET_VL, 0, 0, 0, 0) & 0xFFFF)}")
         return flags
-    # torch writes avx512_f for Linux's avx512f.
-    return {name.replace("_", "") for name, yes in torch.cpu.get_capabilities().items() if yes}
+    # torch writes avx512_f for Linux's avx512f, and fma3 for its fma.
+    found = (name for name, yes in torch.cpu.get_capabilities().items() if yes)
+    return {name.replace("_", "").replace("fma3", "fma") for name in found}
 
 
 def _lacking(variant: _Variant) -> list[str]:
@@ -88,6 +89,8 @@ def _choose(known: Sequence[_Variant]) -> _Variant:
         if suitable
         else "No variant of vLLM's kernels runs on it."
     )
+    if _lacking(present[0]) == ["fma"]:
+        advice = "Use a wheel that vllm-forge builds with --tuning off."
     raise ImportError(
         f"This CPU lacks {', '.join(_lacking(present[0]))}, which the {present[0]['name']} "
         f"kernels in this vLLM wheel need. {advice}"
@@ -99,6 +102,8 @@ _CHOSEN = _choose(json.loads((_PACKAGE / "_cpu_variant.json").read_bytes()))
 NAME: str = _CHOSEN["name"]
 FEATURES = frozenset(_CHOSEN["features"])
 """A constant, so that torch.compile can trace the code that consults it."""
+TUNING = frozenset(_CHOSEN["tuning"])
+"""The names of vllm-forge's additions to this variant."""
 
 
 def _no() -> bool:

@@ -11,7 +11,13 @@ from vllm_forge.context import Context
 from vllm_forge.settings import refuse_other_backends
 from vllm_forge.wheels.result import check_destination
 
-_IN_EVERY_PLAN: dict[str, Any] = {"variants": [], "onednn": None, "plugin": None, "left_out": {}}
+_IN_EVERY_PLAN: dict[str, Any] = {
+    "variants": [],
+    "onednn": None,
+    "tuning": [],
+    "plugin": None,
+    "left_out": {},
+}
 
 
 def open_job(ctx: Context) -> tuple[Context, Job]:

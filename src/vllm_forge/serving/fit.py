@@ -66,9 +66,11 @@ class Fit:
 
 
 def ranked(usable: Sequence[str], stored: str, machine: Machine) -> list[str]:
-    """The fastest first. Converting 16 bits costs more than reading 32, but takes half the room."""
+    """The fastest first. Unless a machine widens 16 bits at no cost, reading 32 is faster."""
     halves = [d for d in dict.fromkeys([stored, "bfloat16", "float16"]) if d != "float32"]
     order = [*(d for d in halves if d in machine.native), "float32", *halves]
+    if stored in machine.widened:  # weights that were saved in 32 bits keep their precision
+        order.insert(0, stored)
     return [dtype for dtype in dict.fromkeys(order) if dtype in usable]
 
 
@@ -100,7 +102,8 @@ def _fixed(model: Model, machine: Machine, overrides: Overrides, dtype: str, cou
     each = model.weights.bytes_in(dtype) + _BATCH_TOKENS * model.layout.widest * BYTES[dtype]
     if machine.has_own_memory:
         return overrides.replicas * each + count * (_WORKER + _COMPILING)
-    each += model.layout.tied * BYTES[dtype]  # oneDNN keeps its own copy of the output matrix
+    if dtype not in machine.widened:  # oneDNN keeps its own copy of the output matrix
+        each += model.layout.tied * BYTES[dtype]
     return (
         overrides.replicas * each + count * (_WORKER + _COMPILING * overrides.compiles) + _FRONT_END
     )

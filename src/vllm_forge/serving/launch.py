@@ -102,6 +102,8 @@ def features(given: argparse.Namespace) -> list[str]:
         "fp8-kv-cache": str(given.kv_cache_dtype).startswith("fp8"),
         "lora": given.enable_lora,
         "speculation": any(word.startswith(("--spec", "-sc")) for word in given.others),
+        "prompt-embeddings": "--enable-prompt-embeds" in given.others,
+        "logits-processors": any(word.startswith("--logits-processors") for word in given.others),
     }
     return [name for name, is_used in used.items() if is_used]
 

@@ -28,3 +28,5 @@ class Machine:
     """For an ability that it lacks, a sentence that says which other kernels have it."""
     enabled_by: Mapping[str, str] = field(default_factory=dict)
     """For an ability that it lacks, the extra that brings it."""
+    widened: tuple[str, ...] = ()
+    """The 16-bit dtypes that it converts at no cost, and without a second copy of any weight."""

@@ -26,7 +26,12 @@ Patch = patches.Patch | NamedPatch
 class Additions(Protocol):
     """A backend's changes to the source beyond its patches."""
 
-    name: str
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def key(self) -> object:
+        """All that decides what it adds."""
 
     def add_to(self, tree: Path) -> None: ...
 
@@ -63,7 +68,7 @@ def series(users: Iterable[Path], ours: Iterable[str]) -> list[Patch]:
     return found
 
 
-def _apply(patch: Patch, tree: Path) -> None:
+def apply(patch: Patch, tree: Path) -> None:
     if isinstance(patch, NamedPatch):
         from vllm_forge.sources import syntax
 
@@ -121,7 +126,7 @@ def prepare(
             stamp = f"__version__ = version = {release!r}\n"
             stamp += f"__version_tuple__ = version_tuple = {Version(release).release}\n"
             (folder / "tree/vllm/_version.py").write_text(stamp, encoding="utf-8")
-        steps = [(Path(patch.name).stem, partial(_apply, patch)) for patch in changes]
+        steps = [(Path(patch.name).stem, partial(apply, patch)) for patch in changes]
         for name, step in steps + ([(additions.name, additions.add_to)] if additions else []):
             try:
                 step(folder / "tree")
@@ -135,7 +140,7 @@ def prepare(
         origin.key,
         origin.links,
         [patch.key for patch in changes],
-        additions and additions.name,
+        additions and [additions.name, additions.key],
         release,
     ]
     folder = ctx.store.entry("sources", inputs, make)

@@ -76,6 +76,21 @@ class VariantBuilt(_Part):
     """Instruction-set flags and capability macros. Upstream drops some if the compiler is old."""
     abilities: dict[str, Ability] = {}
     """Empty in a manifest that is older than this key."""
+    tuning: tuple[str, ...] = ()
+    """Which of the manifest's additions it has."""
+
+
+class TuningAdded(_Part):
+    title: str
+    sha256: str
+
+
+class Tuning(_Part):
+    """Our additions for speed, by name."""
+
+    added: dict[str, TuningAdded] = {}
+    left_out: dict[str, str] = {}
+    """Why each of these does not fit the source."""
 
 
 class TorchUsed(_Part):
@@ -130,6 +145,7 @@ class Manifest(_Part):
     lock: File
     variants: tuple[VariantBuilt, ...] = ()
     onednn: OneDnn | None = None
+    tuning: Tuning | None = None
     plugin: PluginBuilt | None = None
     deps: tuple[DepBuilt, ...]
     left_out: dict[str, str] = {}

@@ -31,6 +31,7 @@ class Conditions(Data):
     operators: tuple[str, ...] = ()
     usually_with: str | None = None
     enabled_by: str | None = None
+    tuning: str | None = None
     features: tuple[str, ...] = ()
     refused_as: str | None = None
     lacking: str | None = None
@@ -50,7 +51,7 @@ def table() -> dict[str, Conditions]:
 
 def _ability(row: Conditions, variant: Variant, missing: Sequence[str], refused: bool) -> Ability:
     has_feature = not row.features or set(row.features) & set(variant.features)
-    runs = bool(has_feature and not missing and not refused)
+    runs = row.tuning in variant.tuning or bool(has_feature and not missing and not refused)
     lacking = row.lacking or f"its kernel library has no {' or '.join(missing)}"
     return Ability(
         kind=row.kind,

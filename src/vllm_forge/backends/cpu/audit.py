@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator
 
 from packaging.requirements import Requirement
 
+from vllm_forge.backends.cpu import tuning
 from vllm_forge.backends.cpu.plan import promised_variants, promises_onednn
 from vllm_forge.backends.cpu.schema import CpuTarget, Variant
 from vllm_forge.wheels.audit import Audit
@@ -30,7 +31,20 @@ def _listed_variants(wheel: Wheel, target: CpuTarget) -> list[Variant]:
     return [variant for variant in target.all_variants if variant.name in built]
 
 
+def _tuning(wheel: Wheel) -> dict[str, list[str]]:
+    try:
+        return {row["name"]: list(row["tuning"]) for row in json.loads(wheel.text(VARIANTS_FILE))}
+    except (*DAMAGE, LookupError, TypeError, ValueError):  # not ours, or older than the key
+        return {}
+
+
 def held_variants(wheel: Wheel, target: CpuTarget) -> list[Variant]:
+    """Each with the tuning that the wheel says it has."""
+    added = _tuning(wheel)
+    return [tuning.tuned(each, added.get(each.name, ())) for each in _held(wheel, target)]
+
+
+def _held(wheel: Wheel, target: CpuTarget) -> list[Variant]:
     if any("_C_stable_libtorch" in name for name in wheel.files):  # its _C is for a GPU
         return []
     modules = {name.partition(".")[0] for name in wheel.files if name.endswith(".so")}
@@ -69,7 +83,7 @@ class CpuAudit(Audit):
     def contents(self) -> Iterator[str]:
         yield from super().contents()
         wheel, target, record = self.wheel, self._target, self._record
-        held, listed = held_variants(wheel, target), _listed_variants(wheel, target)
+        held, listed = _held(wheel, target), _listed_variants(wheel, target)
         companions = [each for variant in self._promised for each in variant.companions]
         for variant in (*self._promised, *(each for each in companions if each in listed)):
             if variant not in held:
@@ -79,9 +93,11 @@ class CpuAudit(Audit):
                 yield f"it holds the {variant.name} kernels, which {wheel.version} does not say"
         if not (held or self._promised or self._guessed):
             yield f"it holds no kernels for {target.name}"
-        if record and held:
+        if record and (held := held_variants(wheel, target)):
             if [each.name for each in record.variants] != [each.name for each in held]:
                 yield "the manifest lists other variants than it holds"
+            elif [each.tuning for each in record.variants] != [each.tuning for each in held]:
+                yield "the manifest lists other tuning than it has"
             if not set(record.requires.cpu_flags) >= set(held[0].cpu_flags):
                 yield "the manifest asks less of the CPU than its kernels do"
             if (record.onednn != "none") != promises_onednn(wheel.version):

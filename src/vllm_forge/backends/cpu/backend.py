@@ -18,6 +18,7 @@ from vllm_forge.backends.cpu import (
     request,
     schema,
     shipment,
+    tuning,
 )
 from vllm_forge.backends.cpu.job import CpuJob
 from vllm_forge.backends.protocol import Backend, Job, Rows
@@ -101,7 +102,9 @@ class CpuBackend(Backend):
         return CpuJob(ctx, request.from_settings(ctx.settings, ctx.host))
 
     def plan_rows(self, plan: dict[str, Any]) -> Rows:
-        return [("variants", ", ".join(plan["variants"])), ("onednn", plan["onednn"])]
+        yield "variants", ", ".join(plan["variants"])
+        yield "onednn", plan["onednn"]
+        yield "tuning", ", ".join(plan["tuning"]) or "off"
 
     def recognises(self, wheel: Wheel) -> bool:
         return wheel.package == "vllm"
@@ -118,7 +121,10 @@ class CpuBackend(Backend):
     def index_name(self, record: Manifest) -> str:
         single = len(record.variants) == 1 or schema.targets()[record.target].one_variant_a_wheel
         name = record.variants[0].name if single else "all"
-        return name + ("-nodnnl" if record.onednn == "none" else "")
+        name += "-nodnnl" if record.onednn == "none" else ""
+        # In one index, an installer would take the stock wheel for the later one.
+        is_stock = record.tuning is not None and not (record.tuning.added or record.tuning.left_out)
+        return name + (f"-{tuning.STOCK}" if is_stock else "")
 
     def runs_on(self, record: Manifest) -> list[str]:
         known = {each.name: each.runs_on for each in schema.targets()[record.target].all_variants}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from vllm_forge.backends.cpu import (
     ninja,
     project,
     recipe,
+    tuning,
 )
 from vllm_forge.backends.cpu.audit import VARIANTS_FILE, CpuAudit
 from vllm_forge.backends.cpu.checks import run_checks
@@ -99,8 +101,16 @@ class CpuBuild(Build):
         return self._run_cmake(configure_only=True)
 
     def compile(self) -> list[Path]:
-        wheel = self._run_cmake()
-        self._variants = compile.variants(self._inputs.plan, wheel)
+        plan = self._inputs.plan
+        try:
+            wheel = self._run_cmake()
+        except compile.TuningDoesNotCompile as error:
+            tuning.announce(self._ctx, error.left_out)
+            self._ctx.log.mark_recovered()
+            fewer = plan.with_tuning(plan.tuning.without(error.left_out))
+            self._inputs = replace(self._inputs, plan=fewer)
+            return self.compile()
+        self._variants = compile.variants(plan, wheel)
         return [wheel]
 
     def package(self, compiled: Sequence[Path]) -> list[Path]:
@@ -110,6 +120,7 @@ class CpuBuild(Build):
         added = {VARIANTS_FILE: additions.variants_json(plan.target, plan.variants)}
         facts = provenance.made_from(self._inputs.origin, self._inputs.patches)
         facts.append(("compiler", f"GCC {self._toolchain.gcc}"))
+        facts += [(f"tuning:{name}", row.sha256) for name, row in plan.tuning.record.added.items()]
         return [provenance.finish(self._ctx, parts, facts, self._bundled, package, added)]
 
     def _bundled(self, wheel: Wheel) -> list[sbom.Part]:
@@ -149,6 +160,7 @@ class CpuBuild(Build):
                 for built, variant in zip(self._variants, plan.variants, strict=True)
             ),
             onednn=plan.onednn,
+            tuning=plan.tuning.record,
             left_out=plan.left_out,
             links=self._metadata.links,
             requires=Requires(

@@ -35,6 +35,8 @@ from vllm_forge.wheels.wheel import Wheel
 _SCRIPTS = Path(__file__).with_name("scripts")
 _LOADER = "vllm/_cpu_variant.py"
 _KERNELS = ("load", "activation", "norm", "rotary", "attention", "matrix")
+_TUNED = ("exp", "rounding", "experts", "products", "four-bit")
+"""The additions that have a check of their own."""
 _MEMORY: dict[Level, int] = {"kernels": 1, "generate": 2, "serve": 4, "models": 4, "upstream": 4}
 """GiB that each level needs with the tiny model."""
 _IN_FORKS = {
@@ -47,8 +49,12 @@ _IN_FORKS = {
 """For the levels that run several cases at once."""
 
 
+def _tuned(variant: Variant) -> list[str]:
+    return [name for name in variant.tuning if name in _TUNED]
+
+
 def _kernel_checks(variant: Variant) -> dict[str, str]:
-    kernels = (*_KERNELS, "amx") if "amx" in variant.features else _KERNELS
+    kernels = (*_KERNELS, *_tuned(variant), *["amx"] * ("amx" in variant.features))
     return {kernel: f"kernels.{variant.name}.{kernel}" for kernel in kernels}
 
 
@@ -65,12 +71,17 @@ def _names(ctx: Context, level: Level, variants: Sequence[Variant], emulated: bo
 def required(
     ctx: Context, target: CpuTarget, scope: Scope, variants: Sequence[Variant], onednn: bool
 ) -> list[str]:
-    """Not `amx`, which few CPUs have, nor `matrix` in a wheel that has no products of its own."""
+    """Not `amx`, which few CPUs have, nor `matrix` in a wheel that has no products of its own.
+
+    Nor the checks of the tuning: it may yet be left out, and they always run if `load` passes.
+    """
     if not ctx.settings.require_smoke:
         return []
     own = _kernel_checks(variants[0])
     needed = [
-        name for kernel, name in own.items() if kernel != "amx" and (onednn or kernel != "matrix")
+        name
+        for kernel, name in own.items()
+        if kernel in _KERNELS and (onednn or kernel != "matrix")
     ]
     patterns = (each.format(baseline=variants[0].name) for each in target.required_checks)
     found = [
@@ -175,6 +186,7 @@ def _kernels(
             library=next(box.venv.site_packages.glob(f"vllm/{variant.module}.*so")),
             cpu_flags=variant.cpu_flags,
             features=variant.features,
+            tuned=_tuned(variant),
             dtypes=list(variant.dtypes),
             onednn=promises_onednn(wheel.version),
         )

@@ -13,7 +13,7 @@ import tomli_w
 
 from vllm_forge import data
 from vllm_forge.backends import common, upstream
-from vllm_forge.backends.cpu import ninja, project, recipe, reuse
+from vllm_forge.backends.cpu import ninja, project, recipe, reuse, tuning
 from vllm_forge.backends.cpu.plan import CpuPlan
 from vllm_forge.context import Context, Failure
 from vllm_forge.errors import BuildError, step_failed
@@ -25,6 +25,13 @@ _REWRITTEN = ("CMakeFiles/*.dir/*", "python/*")
 """CMake writes these on every run, if their text has changed. Kept, they keep their dates."""
 _FAILED_STEP = re.compile(r"^vllm-forge step ([\w-]+) failed: (.*)")
 """As recipes/cpu/cmake prints it."""
+
+
+class TuningDoesNotCompile(Exception):
+    """The compiler's errors are in the files of these additions."""
+
+    def __init__(self, names: list[str]) -> None:
+        self.left_out = dict.fromkeys(names, "it does not compile with this source")
 
 
 def wheel(
@@ -56,8 +63,11 @@ def wheel(
 
     failed_steps: list[tuple[str, str]] = []
 
+    blamed: list[str] = []
+
     def heed_steps(line: str) -> None:
         failed_steps.extend(_FAILED_STEP.findall(line))
+        blamed.extend(name for name in tuning.blamed(line) if name in plan.tuning.applied)
 
     def make(out: Path) -> None:
         trees = {project.SOURCE: source.path, project.RECIPE: recipe.FOLDER}
@@ -70,6 +80,8 @@ def wheel(
             except BuildError as error:
                 if failed_steps:
                     raise step_failed(*failed_steps[0], own_source=plan.own_source) from error
+                if blamed:
+                    raise TuningDoesNotCompile(blamed) from error
                 raise
             shutil.copy(folder / reuse.BUILD / _COMMANDS, out)
 
@@ -91,6 +103,7 @@ def variants(plan: CpuPlan, compiled: Path) -> tuple[VariantBuilt, ...]:
             name=variant.name,
             cpu_flags=variant.cpu_flags,
             dtypes=variant.dtypes,
+            tuning=variant.tuning,
             compiled_with=options(variant.module),
         )
         for variant in plan.variants

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from packaging.version import Version
 
 from vllm_forge import process
-from vllm_forge.backends.cpu import abilities, schema
+from vllm_forge.backends.cpu import abilities, schema, tuning
 from vllm_forge.backends.cpu.schema import Variant
 from vllm_forge.backends.protocol import HostReport, Note
 from vllm_forge.context import Context
@@ -48,6 +48,8 @@ def examine(ctx: Context) -> HostReport:
         fix = "It can build the wheel, but not run it. Give a virtual machine the host's CPU."
         return HostReport([Note("cpu", f"{host.cpu} lacks {lacking}", "warning", fix), *notes])
     options = {"target": target.name, "isa": [v for v in variants if v in target.variants][-1].name}
+    if tuning.tuned(variants[0], tuning.table()).lacking(host.flags):
+        options["tuning"] = "off"
     if host.glibc and Version(host.glibc) < Version(target.platform.lock_glibc):
         options["glibc"] = host.glibc
     runs = Note("cpu", f"{host.cpu}; runs {', '.join(variant.name for variant in variants)}")
@@ -58,8 +60,16 @@ def check_hardware(ctx: Context, record: Manifest) -> None:
     if lacking := [flag for flag in record.requires.cpu_flags if flag not in ctx.host.flags]:
         raise HostError(
             f"This CPU lacks {', '.join(lacking)}, which {record.version} needs.",
-            "Build with --isa native on this host, or with the variant that `doctor` names.",
+            "Build with --isa native on this host, or with the options that `doctor` names.",
         )
+
+
+def _as_built(variant: Variant, installed: Manifest | None) -> Variant:
+    """With no installation, as a default build would have it."""
+    if not installed:
+        return tuning.tuned(variant, tuning.table())
+    own = (each.tuning for each in installed.variants if each.name == variant.name)
+    return tuning.tuned(variant, next(own, ()))
 
 
 def _abilities(ctx: Context, variant: Variant, installed: Manifest | None) -> dict[str, Ability]:
@@ -78,14 +88,16 @@ def _abilities(ctx: Context, variant: Variant, installed: Manifest | None) -> di
 
 def _elsewhere(ctx: Context, own: Variant, ability: str) -> str | None:
     for target in sorted(schema.targets().values(), key=lambda t: ctx.host.arch not in t.arches):
-        for variant in target.variants:
+        for variant in (_as_built(each, None) for each in target.variants):
             if not (row := abilities.usual(variant)[ability]).runs:
                 continue
             needed = (*row.cpu_flags, *variant.cpu_flags)
             if lacking := next((flag for flag in needed if flag not in ctx.host.flags), None):
                 name = f"The {variant.name} variant of {target.name}"
                 return f"{name} runs it, on a CPU that has {lacking}."
-            option = "--onednn source" if variant == own else f"--isa {variant.name}"
+            option = f"--isa {variant.name}"
+            if variant.name == own.name:
+                option = "--tuning on" if abilities.table()[ability].tuning else "--onednn source"
             return f"This CPU runs it with a wheel that is built with {option}."
     return None
 
@@ -95,7 +107,7 @@ def machine(ctx: Context, installed: Manifest | None) -> Machine | None:
     if not (variants := [v for v in _runnable(ctx) if held is None or v.name in held]):
         return None
     wanted = os.environ.get("FORGE_CPU_VARIANT")
-    variant = next((v for v in variants if v.name == wanted), variants[-1])
+    variant = _as_built(next((v for v in variants if v.name == wanted), variants[-1]), installed)
     native = tuple(d for d, how in variant.dtypes.items() if how == "native" and d != "float32")
     works = tuple(variant.dtypes)
     table = _abilities(ctx, variant, installed)
@@ -107,6 +119,7 @@ def machine(ctx: Context, installed: Manifest | None) -> Machine | None:
         works,
         numa.nodes(),
         resources.free_memory(),
+        widened=("bfloat16", "float16") if "products" in variant.tuning else (),
         abilities=table,
         elsewhere={name: text for name in lacking if (text := _elsewhere(ctx, variant, name))},
         enabled_by={

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from vllm_forge.backends.cpu import checks, plan, release
+from vllm_forge.backends.cpu import checks, plan, release, tuning
 from vllm_forge.backends.cpu.plan import CpuPlan
 from vllm_forge.backends.cpu.request import CpuRequest
 from vllm_forge.context import Context
 from vllm_forge.envs import python
+from vllm_forge.errors import RequestError
 from vllm_forge.smoke import levels
 from vllm_forge.sources import deps, tree
 from vllm_forge.sources.origin import Origin
@@ -41,6 +42,19 @@ def _onednn(ctx: Context, request: CpuRequest) -> tuple[OneDnn, list[deps.Dep]]:
     return "source", wanted
 
 
+def _is_tuned(ctx: Context, request: CpuRequest) -> bool:
+    mode = ctx.settings.tuning
+    lacking = tuning.tuned(request.variants[0], tuning.table()).lacking(ctx.host.flags)
+    why = f"this CPU lacks {', '.join(lacking)}" if lacking and ctx.settings.isa == "native" else ""
+    if plan.says_stock(request.local_version):
+        why = f"--local-version says {tuning.STOCK}"
+    if why and mode == "on":
+        raise RequestError(f"--tuning is on, but {why}.", "Leave out --tuning.")
+    if why and mode == "auto":
+        ctx.chose("tuning", "off", why)
+    return mode != "off" and not why
+
+
 def gather(ctx: Context, request: CpuRequest) -> BuildInputs:
     """For a listed release, nothing is downloaded or written here."""
     settings, target = ctx.settings, request.target
@@ -54,7 +68,7 @@ def gather(ctx: Context, request: CpuRequest) -> BuildInputs:
     onednn, wanted = _onednn(ctx, request)
     changes = [origin.sha256] if origin.snapshot else []
     changes += [patch.sha256 for patch in own] + [dep.sha256 for dep in wanted if dep.sha256]
-    planned = plan.make(request, choice.minor, onednn, changes, edited)
+    planned = plan.make(request, choice.minor, onednn, _is_tuned(ctx, request), changes, edited)
     if settings.isa == "native":
         ctx.chose("isa", planned.variants[0].name, "the best that this CPU runs")
     return BuildInputs(

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 from vllm_forge.backends import common
-from vllm_forge.backends.cpu import checks, recipe
+from vllm_forge.backends.cpu import checks, recipe, tuning
 from vllm_forge.backends.cpu.additions import Additions
 from vllm_forge.backends.cpu.build import CpuBuild
 from vllm_forge.backends.cpu.inputs import gather
@@ -51,6 +52,7 @@ class CpuJob(Job):
             "version": plan.version,
             "variants": [variant.name for variant in plan.variants],
             "onednn": plan.onednn,
+            "tuning": list(plan.tuning.wanted),
             "left_out": plan.left_out,
             "wheels": [f"vllm-{plan.version}{build}-{tags}.whl"],
             "torch": {"version": plan.release.torch, "index": ctx.settings.torch_index},
@@ -72,7 +74,11 @@ class CpuJob(Job):
     def patch(self, fetched: Sources) -> Sources:
         inputs = self.inputs
         release = inputs.plan.release.version if inputs.origin.snapshot else None
-        vllm = tree.prepare(self._ctx, fetched["vllm"], inputs.patches, Additions(), release)
+        wanted = inputs.plan.tuning.wanted
+        vllm = tree.prepare(self._ctx, fetched["vllm"], inputs.patches, Additions(wanted), release)
+        outcome = tuning.Outcome.read(wanted, vllm.path)
+        tuning.announce(self._ctx, outcome.left_out)
+        self.inputs = replace(inputs, plan=inputs.plan.with_tuning(outcome))
         return {**fetched, "vllm": vllm}
 
     def environment(self, sources: Sources) -> CpuBuild:

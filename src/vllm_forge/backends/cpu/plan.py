@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from packaging.version import Version
 
+from vllm_forge.backends.cpu import tuning
 from vllm_forge.backends.cpu.request import CpuRequest
 from vllm_forge.backends.cpu.schema import ONEDNN_LABELS, CpuRelease, CpuTarget, Steering, Variant
+from vllm_forge.backends.cpu.tuning import Outcome
 from vllm_forge.matrix import catalog, options
 from vllm_forge.matrix.schema import Platform
 from vllm_forge.wheels.manifest import OneDnn
@@ -21,6 +23,8 @@ class CpuPlan:
     release: CpuRelease
     variants: tuple[Variant, ...]
     onednn: OneDnn
+    tuning: Outcome
+    """Until the source has been patched, nothing is known to be left out."""
     version: str
     build_number: int | None
     python: str
@@ -28,6 +32,11 @@ class CpuPlan:
     """The source files that the user's patches change."""
     own_source: bool
     """Whether the user has changed the source in any way."""
+
+    def with_tuning(self, outcome: Outcome) -> CpuPlan:
+        stock = {each.name: each for each in self.target.all_variants}
+        variants = (tuning.tuned(stock[each.name], outcome.applied) for each in self.variants)
+        return replace(self, tuning=outcome, variants=tuple(variants))
 
     @property
     def steering(self) -> Steering:
@@ -59,10 +68,15 @@ class CpuPlan:
         return "-".join(words)
 
 
+def says_stock(local_version: str | None) -> bool:
+    return (local_version or "").split(".")[0] == tuning.STOCK
+
+
 def make(
     request: CpuRequest,
     python: str,
     onednn: OneDnn,
+    is_tuned: bool = True,
     own_changes: Sequence[str] = (),
     edited: Iterable[str] = (),
 ) -> CpuPlan:
@@ -72,21 +86,26 @@ def make(
         labels += [variant.label for variant in request.variants]
     if onednn != request.target.onednn[0]:
         labels.append(ONEDNN_LABELS[onednn])
+    if not (is_tuned or says_stock(request.local_version)):
+        labels.append(tuning.STOCK)
     labels += options.own_label(request.local_version, own_changes)
     held = request.release.targets[request.target.name].companions
     companions = (c for variant in request.variants for c in variant.companions if c.name in held)
-    return CpuPlan(
+    wanted = tuning.offered(request.variants, request.release.version) if is_tuned else ()
+    stock = CpuPlan(
         target=request.target,
         platform=request.platform,
         release=request.release,
         variants=(*request.variants, *companions),
         onednn=onednn,
+        tuning=Outcome((), {}),
         version=f"{request.release.version}+{'.'.join(labels)}",
         build_number=request.build_number,
         python=python,
         edited=frozenset(edited),
         own_source=bool(request.source or request.patches),
     )
+    return stock.with_tuning(Outcome(wanted, {}))
 
 
 def promised_variants(target: CpuTarget, version: Version) -> tuple[Variant, ...]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from vllm_forge.backends.cpu import recipe, reuse
+from vllm_forge.backends.cpu import recipe, reuse, tuning
 from vllm_forge.backends.cpu.plan import CpuPlan
 from vllm_forge.envs.toolchain import Toolchain
 from vllm_forge.envs.uv import Venv
@@ -42,7 +42,13 @@ class Places:
 def _cmake_defines(plan: CpuPlan, folder: Path, places: Places) -> dict[str, str]:
     settings, cmake, toolchain = recipe.load(), folder / RECIPE / "cmake", places.toolchain
     kernels = {
-        variant.module: [variant.flags_for(plan.release.version), variant.optional_flags]
+        variant.module: [
+            [
+                *variant.flags_for(plan.release.version),
+                *(flag for flag in tuning.compiler_flags(variant) if flag.startswith("-m")),
+            ],
+            variant.optional_flags,
+        ]
         for variant in plan.variants
     }
     # x86's variants take their flags from upstream's own lists, whichever of them are built.
@@ -73,6 +79,7 @@ def _cmake_defines(plan: CpuPlan, folder: Path, places: Places) -> dict[str, str
         "FORGE_ADD_DEFINES": ";".join(plan.steering.add_defines),
         "FORGE_SLOW": ";".join(settings.slow_sources),
         "FORGE_BATCHES": ";".join(",".join(batch) for batch in plan.batches),
+        **tuning.cmake_defines(plan.variants),
     }
     if places.python_headers:
         defines["Python_INCLUDE_DIR"] = places.python_headers

@@ -33,6 +33,8 @@ class Variant(Data):
     """Variables that keep oneDNN and torch on a better CPU to the instructions of this variant."""
     companions: tuple[Variant, ...] = ()
     """Better libraries for some of its CPUs. They go in its wheel if the release has them."""
+    tuning: tuple[str, ...] = ()
+    """The additions that it has in one build. Only `tuning.tuned` sets them."""
 
     def flags_for(self, release: str) -> tuple[str, ...]:
         base = Version(Version(release).base_version)

@@ -55,7 +55,7 @@ def _disagreement(case: Any, errors: list[float]) -> str | None:
 def _outcome(case: Any, folder: Path) -> tuple[str, str | None]:
     import torch
     from forge_checkpoints import make_model, make_processor
-    from forge_formats import add_lora, quantise
+    from forge_formats import add_draft, add_lora, quantise
     from forge_tasks import TASKS, Models
     from vllm import LLM
 
@@ -70,6 +70,8 @@ def _outcome(case: Any, folder: Path) -> tuple[str, str | None]:
         torch.backends.mkldnn.enabled = False
     if adapter := folder / "adapter" if case["engine"].get("enable_lora") else None:
         add_lora(reference, adapter)
+    if (speculation := case["engine"].get("speculative_config", {})).get("model"):
+        speculation["model"] = str(add_draft(reference, folder / speculation["model"]))
     llm = None
     try:
         llm = LLM(str(folder), **case["engine"])

@@ -3,6 +3,7 @@
 The model keeps the rounded weights, so transformers computes what the checkpoint means.
 """
 
+import copy
 import json
 from collections.abc import Callable
 from pathlib import Path
@@ -154,3 +155,12 @@ def add_lora(model: Any, folder: Path) -> None:
     save_file(tensors, folder / "adapter_model.safetensors")
     config = {"peft_type": "LORA", "r": rank, "lora_alpha": 2 * rank, "target_modules": targets}
     (folder / "adapter_config.json").write_text(json.dumps(config))
+
+
+def add_draft(model: Any, folder: Path) -> Path:
+    """Write a copy of `model` that differs enough to guess some of its tokens wrongly."""
+    draft = copy.deepcopy(model)
+    head = draft.get_output_embeddings().weight.data
+    head += torch.randn_like(head) * head.std() / 4
+    draft.save_pretrained(folder)
+    return folder

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from forge_checkpoints import LETTERS, SPEECH_TOKENS
+from forge_report import Mismatch
 from PIL import Image
 from vllm import SamplingParams
 from vllm.lora.request import LoRARequest
@@ -71,6 +72,45 @@ def text(models: Models) -> Errors:
     return _generate(models, [{"prompt_token_ids": each} for each in prompts], logits)
 
 
+def speculate(models: Models) -> Errors:
+    """The right tokens prove nothing unless drafts were made and judged."""
+    errors = text(models)
+    counts = {each.name: getattr(each, "value", 0) for each in models.llm.get_metrics()}
+    made, kept = (counts[f"vllm:spec_decode_num_{kind}_tokens"] for kind in ("draft", "accepted"))
+    print(f"{kept} of {made} draft tokens were kept")
+    has_model = models.llm.llm_engine.vllm_config.speculative_config.method == "draft_model"
+    # No n-gram foretells what a random model says, but a model that is almost the same does.
+    if not (made / 4 if has_model else 0) <= kept < made:
+        raise Mismatch(f"{kept} of {made} draft tokens were kept")
+    return errors
+
+
+def embedded(models: Models) -> Errors:
+    """The embeddings are those of no token."""
+    table = models.reference.get_input_embeddings().weight.detach()
+    prompts = [(table[each] + table[each].flip(0)) / 2 for each in _token_prompts()]
+
+    def logits(number: int, added: list[int]) -> Any:
+        given = torch.cat([prompts[number], table[added]])
+        return models.reference(inputs_embeds=given[None], use_cache=False).logits
+
+    return _generate(models, [{"prompt_embeds": each} for each in prompts], logits)
+
+
+def process(models: Models) -> Errors:
+    """With forge_processor.py. The engine reports the log probabilities after it."""
+    prompts = _token_prompts()
+
+    def logits(number: int, added: list[int]) -> Any:
+        tokens = prompts[number] + added
+        found = models.reference(torch.tensor([tokens]), use_cache=False).logits
+        for position in range(len(tokens)):
+            found[0, position:, tokens[position]] = -1e4
+        return found
+
+    return _generate(models, [{"prompt_token_ids": each} for each in prompts], logits)
+
+
 def vision(models: Models) -> Errors:
     images = [Image.fromarray(torch.randint(256, (h, 40, 3)).byte().numpy()) for h in (40, 64)]
     prompt = f"<image>{TEXTS[0]}"
@@ -129,4 +169,7 @@ def rerank(models: Models) -> Errors:
     return errors
 
 
-TASKS = {task.__name__: task for task in (text, vision, speech, embed, rerank)}
+TASKS = {
+    task.__name__: task
+    for task in (text, speculate, embedded, process, vision, speech, embed, rerank)
+}

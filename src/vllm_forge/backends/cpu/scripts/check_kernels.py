@@ -4,7 +4,6 @@ vLLM itself is not imported, so this works for any wheel and is quick enough to 
 """
 
 import ctypes
-import math
 import platform
 from collections.abc import Callable
 from functools import partial
@@ -12,34 +11,15 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from forge_compare import TOLERANCE, blank, call, expect
 from forge_report import Mismatch, NotRun, arguments, check, mapped_files, report
+from forge_tuned import TUNED
 from torch.nn import functional
 
-# Error allowed against a float64 reference, as a share of the value plus the tensor's typical size.
-TOLERANCE = {torch.float32: 1e-4, torch.float16: 8e-3, torch.bfloat16: 4e-2}
 # vLLM's attention kernels approximate exp().
 ATTENTION_TOLERANCE = TOLERANCE | {torch.float32: 2e-3}
 NATIVE = {torch.bfloat16: {"avx512bf16", "amxbf16", "bf16"}, torch.float16: {"avx512fp16"}}
 PR_SVE_GET_VL = 51
-
-
-def call(name: str, **values: Any) -> Any:
-    """Call an operator with those of `values` that its schema names; releases differ in them."""
-    operator = getattr(torch.ops._C, name).default
-    names = [argument.name for argument in operator._schema.arguments]
-    return operator(**{name: values[name] for name in names if name in values})
-
-
-def expect(what: str, got: Any, wanted: Any, tolerance: dict[Any, float] = TOLERANCE) -> None:
-    error = (got.double() - wanted).abs() / (wanted.abs() + wanted.square().mean().sqrt())
-    worst = error.max().item()
-    if not worst <= tolerance[got.dtype]:  # written so that NaN fails
-        dtype = str(got.dtype).removeprefix("torch.")
-        raise Mismatch(f"{what} in {dtype} is off by {worst:.2%} from torch")
-
-
-def blank(*shape: int, dtype: Any) -> Any:
-    return torch.full(shape, math.nan, dtype=dtype)
 
 
 def activation(dtype: Any) -> None:
@@ -244,7 +224,8 @@ def cpu_flags() -> set[str]:
     if platform.machine() == "aarch64":
         length = ctypes.CDLL(None).prctl(PR_SVE_GET_VL, 0, 0, 0, 0) & 0xFFFF
         return {*Path("/proc/cpuinfo").read_text().split(), f"sve{8 * length}"}
-    return {name.replace("_", "") for name, yes in torch.cpu.get_capabilities().items() if yes}
+    found = (name for name, yes in torch.cpu.get_capabilities().items() if yes)
+    return {name.replace("_", "").replace("fma3", "fma") for name in found}
 
 
 def in_each_dtype(kernel: Callable[[Any], str | None], dtypes: list[str]) -> str | None:
@@ -266,6 +247,7 @@ def main() -> None:
             "attention": partial(attention, neon="neon" in given["features"]),
             "matrix": matrix if given["onednn"] else no_matrix,
         }
+        kernels |= {name: TUNED[name] for name in given["tuned"]}
         for name, kernel in kernels.items():
             check(name, partial(in_each_dtype, kernel, given["dtypes"]))
         if "amx" in given["features"]:

@@ -1,0 +1,31 @@
+"""Build llama.cpp for AVX2, from the source in llama-cpp-python's archive on the package index."""
+
+from __future__ import annotations
+
+import os
+import subprocess
+from pathlib import Path
+
+from uv import find_uv_bin
+
+VERSION = "0.3.38"
+_OPTIONS = (
+    "GGML_NATIVE=OFF",
+    *(f"GGML_{name}=ON" for name in ("SSE42", "AVX", "AVX2", "BMI2", "F16C", "FMA")),
+    "LLAVA_BUILD=OFF",
+    "LLAMA_BUILD_COMMON=OFF",
+)
+
+
+def provide(folder: Path) -> Path:
+    """The Python of an environment that has it. The build uses this machine's own compiler."""
+    python, uv = folder / "bin/python", find_uv_bin()
+    if not python.exists():
+        subprocess.run([uv, "venv", "--quiet", folder], check=True)
+    wanted = [f"llama-cpp-python=={VERSION}", "gguf", "ml-dtypes", "safetensors"]
+    install = [uv, "pip", "install", "--quiet", f"--python={python}", *wanted]
+    # uv's cache would not tell a build with other options from ours.
+    own = ["--no-binary=llama-cpp-python", f"--cache-dir={folder / 'cache'}"]
+    env = os.environ | {"CMAKE_ARGS": " ".join(f"-D{option}" for option in _OPTIONS)}
+    subprocess.run([*install, *own], env=env, check=True)
+    return python

@@ -1,0 +1,61 @@
+// A few rows of a product with 32 columns, for attention and for experts.
+//
+// vLLM's own tile has 8 by 32 sums. Those fit the registers of AVX-512, but take twice as many as
+// AVX2 has, so there each of them goes through memory at every step.
+#pragma once
+
+#include <algorithm>
+
+#include "forge/vectors.h"
+
+namespace forge {
+
+// The 32 columns are two halves of 16. Each has one row for every step of the sum.
+template <typename Number>
+struct Columns {
+  const Number* first;
+  int64_t to_second_half, to_next_row;
+};
+
+template <int Rows, int Halves, typename Number>
+[[gnu::noinline]] void multiply_part(const float* a, int64_t a_stride, Columns<Number> b,
+                                     int64_t steps, float* c, int64_t c_stride, bool add) {
+  constexpr int InHalf = 16 / kLanes, Vectors = Halves * InHalf;
+  Floats sum[Rows][Vectors];
+  FORGE_UNROLL for (int r = 0; r < Rows; ++r) {
+    FORGE_UNROLL for (int v = 0; v < Vectors; ++v) {
+      sum[r][v] = add ? widen(c + r * c_stride + v * kLanes) : Floats{};
+    }
+  }
+  for (int64_t k = 0; k < steps; ++k, b.first += b.to_next_row) {
+    Floats column[Vectors];
+    FORGE_UNROLL for (int v = 0; v < Vectors; ++v) {
+      column[v] = widen(b.first + v / InHalf * b.to_second_half + v % InHalf * kLanes);
+    }
+    FORGE_UNROLL for (int r = 0; r < Rows; ++r) {
+      FORGE_UNROLL for (int v = 0; v < Vectors; ++v) sum[r][v] += column[v] * a[r * a_stride + k];
+    }
+  }
+  FORGE_UNROLL for (int r = 0; r < Rows; ++r) {
+    FORGE_UNROLL for (int v = 0; v < Vectors; ++v) store(c + r * c_stride + v * kLanes, sum[r][v]);
+  }
+}
+
+// c = a * b, or with `add`, c += a * b.
+template <typename Number>
+void multiply_tile(int rows, const float* a, int64_t a_stride, Columns<Number> b, int64_t steps,
+                   float* c, int64_t c_stride, bool add) {
+  while (rows > 0) {
+    const int now = rows > 6 ? std::min(6, rows / 2) : rows;
+    with_constant<6>(now, [&](auto count) {
+      constexpr int Halves = count <= 2 ? 2 : 1;  // enough sums to keep the multipliers busy
+      Columns<Number> part = b;
+      for (int half = 0; half < 2; half += Halves, part.first += b.to_second_half) {
+        multiply_part<count, Halves>(a, a_stride, part, steps, c + 16 * half, c_stride, add);
+      }
+    });
+    rows -= now, a += now * a_stride, c += now * c_stride;
+  }
+}
+
+}  // namespace forge

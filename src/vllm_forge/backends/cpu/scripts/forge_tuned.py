@@ -1,0 +1,116 @@
+"""The kernels that --tuning adds, on seeded shapes that are no multiple of any tile."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from forge_compare import blank, call, expect
+from forge_report import Mismatch
+from torch.nn import functional
+
+# These sum in float32 and round once, so they may be off by little more than that rounding.
+ROUNDED_ONCE = {torch.float16: 6e-4, torch.bfloat16: 4e-3}
+PANEL = 32
+
+
+def _shapes() -> Iterator[list[int]]:
+    """Tokens, inputs and outputs. Each size of a tile comes, and each block is crossed."""
+    yield from ([1, 1, 1], [2, 4099, 35], [7, 2083, 9], [197, 40, 70])
+    for tokens in range(1, 14):
+        yield [tokens, int(torch.randint(1, 300, ())), int(torch.randint(1, 100, ()))]
+
+
+def _inputs(tokens: int, inputs: int, outputs: int, dtype: Any) -> tuple[Any, Any]:
+    """Each row of the input ends in NaN, which no sum may reach."""
+    x = functional.pad(torch.randn(tokens, inputs), (0, 3), value=math.nan).to(dtype)[:, :inputs]
+    return x, torch.randn(outputs).to(dtype) if tokens % 2 else None
+
+
+def _compare(what: str, got: Any, x: Any, weight: Any, bias: Any) -> None:
+    wanted = x.double() @ weight.double() + (0 if bias is None else bias.double())
+    expect(f"{what} of {(len(x), *weight.shape)}", got, wanted, ROUNDED_ONCE)
+
+
+def products(dtype: Any) -> None:
+    for tokens, inputs, outputs in _shapes() if dtype in ROUNDED_ONCE else ():
+        x, bias = _inputs(tokens, inputs, outputs, dtype)
+        weight = torch.randn(outputs, inputs).to(dtype)
+        got = torch.ops._C.linear_16bit(x, weight, bias)
+        _compare("linear_16bit", got, x, weight.t(), bias)
+        if not torch.equal(got[-1], torch.ops._C.linear_16bit(x[-1], weight, bias)):
+            raise Mismatch("linear_16bit gives a token another result when it comes alone")
+
+
+def _panels(matrix: Any) -> Any:
+    padded = functional.pad(matrix, (0, -matrix.shape[1] % PANEL))
+    return torch.stack(padded.split(PANEL, dim=1))
+
+
+def four_bit(dtype: Any) -> None:
+    for tokens, least, outputs in _shapes() if dtype in ROUNDED_ONCE else ():
+        group = (8, 24, 32, 128)[tokens % 4]
+        groups = -(-least // group)
+        x, bias = _inputs(tokens, groups * group, outputs, dtype)
+        values = torch.randint(16, (groups * group, outputs))
+        zeros = torch.randint(16, (groups, outputs)).to(dtype)
+        scales = (torch.rand(groups, outputs) / 4 + 0.01).to(dtype)
+        words = (values.unflatten(0, (-1, 8)) << torch.arange(0, 32, 4)[:, None]).sum(1).int()
+        got = torch.ops._C.linear_4bit(x, *map(_panels, (words, scales, zeros)), bias, outputs)
+        weight = (values.view(groups, group, -1) - zeros[:, None].double()) * scales[:, None]
+        _compare("linear_4bit", got, x, weight.flatten(0, 1), bias)
+
+
+def experts(dtype: Any) -> None:
+    """Each token goes to both experts, so the number of tokens is the size of their tile."""
+    hidden, inner = 288, 96
+    up = (torch.randn(2, 2 * inner, hidden) / hidden**0.5).to(dtype)
+    down = (torch.randn(2, hidden, inner) / inner**0.5).to(dtype)
+    packed = {"w13": torch.empty_like(up), "w2": torch.empty_like(down)}
+    for weight, into in zip((up, down), packed.values(), strict=True):
+        torch.ops._C.prepack_moe_weight(weight, into, "vec")
+    for tokens in (*range(1, 9), 19):
+        x, shares = torch.randn(tokens, hidden).to(dtype), torch.rand(tokens, 2)
+        out = blank(tokens, hidden, dtype=dtype)
+        call(
+            "cpu_fused_moe",
+            **packed,
+            output=out,
+            input=x,
+            w13_bias=None,
+            w2_bias=None,
+            topk_weights=shares,
+            topk_id=torch.tensor([[0, 1]] * tokens, dtype=torch.int32),
+            skip_weighted=False,
+            act="silu",
+            isa="vec",
+        )
+        gate, value = (x.double() @ up.double().mT).chunk(2, dim=-1)
+        each = (functional.silu(gate) * value) @ down.double().mT
+        expect(f"cpu_fused_moe of {tokens} tokens", out, (each * shares.t()[..., None]).sum(0))
+
+
+def exp(dtype: Any) -> None:
+    """SiLU takes it over its whole range, and beyond."""
+    gate = torch.cat([torch.linspace(-100, 100, 4088), torch.tensor([-6e4, 6e4, 0, 1e-3] * 2)])
+    x, out = torch.cat([gate, torch.ones_like(gate)])[None].to(dtype), blank(1, 4096, dtype=dtype)
+    torch.ops._C.silu_and_mul(out, x)
+    wanted, exact = functional.silu(x[:, :4096].double()), torch.finfo(dtype)
+    if not torch.allclose(
+        out.double(), wanted, rtol=4 * exact.eps, atol=1e3 * exact.tiny * exact.eps + 1e-35
+    ):
+        raise Mismatch(f"exp() is not accurate in {dtype}")
+
+
+def rounding(dtype: Any) -> None:
+    if dtype == torch.bfloat16:
+        x, residual = torch.randn(2, 5, 512).to(dtype)
+        wanted = x + residual
+        torch.ops._C.fused_add_rms_norm(x, residual, torch.ones(512, dtype=dtype), 1e-6)
+        if not torch.equal(residual, wanted):
+            raise Mismatch("a sum is not rounded to the nearest bfloat16")
+
+
+TUNED = {
+    each.__name__.replace("_", "-"): each for each in (exp, rounding, experts, products, four_bit)
+}
