@@ -5,7 +5,7 @@ It runs in an environment that has vLLM, or llama-cpp-python.
 
 import json
 import random
-import resource
+import re
 import sys
 import time
 from collections.abc import Callable
@@ -88,6 +88,8 @@ def main(answer: Path, engine: dict[str, Any], measures: list[str], new: int) ->
         "Repeating": ([prompt(5) * 4], 2 * new),
     }
     generate([prompt(8), prompt(8)], 3)  # the first call loads and tunes
+    # The peak starts again, since vLLM maps the whole checkpoint while it loads.
+    Path("/proc/self/clear_refs").write_text("5")
     figures, tokens = {}, {}
     for name in measures:
         prompts, count = tasks[name]
@@ -95,7 +97,7 @@ def main(answer: Path, engine: dict[str, Any], measures: list[str], new: int) ->
         tokens[name] = generate(prompts, count)
         done = PREFILL if name == "Prefill" else len(prompts) * count
         figures[name] = done / (time.perf_counter() - began)
-    figures["Peak MiB"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    figures["Peak MiB"] = int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
     answer.write_text(json.dumps({"figures": figures, "tokens": tokens}), encoding="utf-8")
 
 

@@ -7,8 +7,8 @@ import torch
 from vllm import _cpu_variant
 
 
-def _shape(x: Any, weight: Any, bias: Any) -> Any:
-    return x.new_empty((*x.shape[:-1], weight.shape[0]))
+def _shape(x: Any, weight: Any, bias: Any, outputs: int) -> Any:
+    return x.new_empty((*x.shape[:-1], outputs))
 
 
 @cache
@@ -17,13 +17,18 @@ def _operator() -> Any:
     return torch.ops._C.linear_16bit.default
 
 
-def take_over(layer: Any) -> bool:
-    """The layer keeps its weight as it is, so all that reads the weight still works."""
+def take_over(layer: Any, remove_weight: bool) -> bool:
+    """A weight that vLLM still needs, such as an embedding, is read where it lies."""
     weight = layer.weight
     is_suitable = weight.ndim == 2 and weight.numel() and not weight.is_meta
     is_narrow = weight.dtype in (torch.bfloat16, torch.float16)
     if not ("products" in _cpu_variant.TUNING and is_suitable and is_narrow):
         return False
-    weight.data = weight.data.contiguous()
-    layer.cpu_linear = _operator()
+    multiply, outputs = _operator(), len(weight)
+    if remove_weight:
+        packed = torch.ops._C.pack_16bit(weight.data)
+        layer.weight = torch.nn.Parameter(weight.new_empty(0), requires_grad=False)
+        layer.cpu_linear = lambda x, _, bias: multiply(x, packed, bias, outputs)
+    else:
+        layer.cpu_linear = lambda x, stored, bias: multiply(x, stored, bias, outputs)
     return True

@@ -15,7 +15,8 @@ struct FittedTile {
   template <auto phase, int32_t k_size>
   static void gemm(int32_t rows, float* a, Number* b, float* c, int64_t a_stride, int64_t b_stride,
                    int64_t c_stride, int32_t /* block_size */, int32_t steps, bool add) {
-    forge::multiply_tile<Number>(rows, a, a_stride, {b, 16, b_stride}, steps, c, c_stride, add);
+    forge::multiply_tile<false, Number>(rows, a, a_stride, {b, 16, b_stride}, steps, c, c_stride,
+                                        add);
   }
 };
 

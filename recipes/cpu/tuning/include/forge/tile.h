@@ -1,4 +1,4 @@
-// A few rows of a product with 32 columns, for attention and for experts.
+// A few rows of a product with 32 columns, for attention, experts and dense layers.
 //
 // vLLM's own tile has 8 by 32 sums. Those fit the registers of AVX-512, but take twice as many as
 // AVX2 has, so there each of them goes through memory at every step.
@@ -17,7 +17,7 @@ struct Columns {
   int64_t to_second_half, to_next_row;
 };
 
-template <int Rows, int Halves, typename Number>
+template <bool Streams, int Rows, int Halves, typename Number>
 [[gnu::noinline]] void multiply_part(const float* a, int64_t a_stride, Columns<Number> b,
                                      int64_t steps, float* c, int64_t c_stride, bool add) {
   constexpr int InHalf = 16 / kLanes, Vectors = Halves * InHalf;
@@ -28,6 +28,9 @@ template <int Rows, int Halves, typename Number>
     }
   }
   for (int64_t k = 0; k < steps; ++k, b.first += b.to_next_row) {
+    FORGE_UNROLL for (int half = 0; Streams && half < Halves; ++half) {
+      __builtin_prefetch(b.first + half * b.to_second_half + 1024);
+    }
     Floats column[Vectors];
     FORGE_UNROLL for (int v = 0; v < Vectors; ++v) {
       column[v] = widen(b.first + v / InHalf * b.to_second_half + v % InHalf * kLanes);
@@ -41,17 +44,18 @@ template <int Rows, int Halves, typename Number>
   }
 }
 
-// c = a * b, or with `add`, c += a * b.
-template <typename Number>
+// c = a * b, or with `add`, c += a * b. With `Streams`, b comes from memory, in order.
+template <bool Streams, typename Number>
 void multiply_tile(int rows, const float* a, int64_t a_stride, Columns<Number> b, int64_t steps,
                    float* c, int64_t c_stride, bool add) {
   while (rows > 0) {
     const int now = rows > 6 ? std::min(6, rows / 2) : rows;
     with_constant<6>(now, [&](auto count) {
-      constexpr int Halves = count <= 2 ? 2 : 1;  // enough sums to keep the multipliers busy
+      constexpr int Halves = count <= 2 || kLanes == 16 ? 2 : 1;  // if the registers suffice
       Columns<Number> part = b;
       for (int half = 0; half < 2; half += Halves, part.first += b.to_second_half) {
-        multiply_part<count, Halves>(a, a_stride, part, steps, c + 16 * half, c_stride, add);
+        multiply_part<Streams, count, Halves>(a, a_stride, part, steps, c + 16 * half, c_stride,
+                                              add);
       }
     });
     rows -= now, a += now * a_stride, c += now * c_stride;

@@ -36,10 +36,11 @@ def products(dtype: Any) -> None:
     for tokens, inputs, outputs in _shapes() if dtype in ROUNDED_ONCE else ():
         x, bias = _inputs(tokens, inputs, outputs, dtype)
         weight = torch.randn(outputs, inputs).to(dtype)
-        got = torch.ops._C.linear_16bit(x, weight, bias)
-        _compare("linear_16bit", got, x, weight.t(), bias)
-        if not torch.equal(got[-1], torch.ops._C.linear_16bit(x[-1], weight, bias)):
-            raise Mismatch("linear_16bit gives a token another result when it comes alone")
+        for stored in (weight, torch.ops._C.pack_16bit(weight)):
+            got = torch.ops._C.linear_16bit(x, stored, bias, outputs)
+            _compare("linear_16bit", got, x, weight.t(), bias)
+            if not torch.equal(got[-1], torch.ops._C.linear_16bit(x[-1], stored, bias, outputs)):
+                raise Mismatch("linear_16bit gives a token another result when it comes alone")
 
 
 def _panels(matrix: Any) -> Any:

@@ -1,7 +1,6 @@
-// out = x * transposed(weight) + bias, with 16-bit weights that are widened in registers.
+// The product of packed.h, for a weight that has to stay as the checkpoint has it.
 //
-// The weights stay as the checkpoint has them, so a tied embedding needs no second copy. Each sum
-// is added up in one order, whatever the number of tokens and threads.
+// It is a fifth slower for many tokens, but a tied embedding then needs no second copy.
 #pragma once
 
 #include <algorithm>
@@ -9,41 +8,16 @@
 
 #include "forge/vectors.h"
 
-namespace forge::linear_16bit {
+namespace forge::unpacked {
 
 constexpr int kTile = 6;            // tokens that share one widened weight
-constexpr int kStep = 2 * kLanes;   // inputs in one vector of 16-bit values
 constexpr int kTaskRows = 32;       // outputs that a thread takes at a time
 constexpr int kTokensAtOnce = 192;  // their widened inputs stay in the last cache
-constexpr int kCachedVectors = 16384 / sizeof(Floats);  // of inputs, in the first cache
-
-// Half of a step. For bfloat16 that is every second value, which takes one instruction.
-template <typename Number>
-FORGE_INLINE Floats half_step(const Number* from, int half) {
-  if constexpr (std::is_same_v<Number, c10::BFloat16>) {
-    const Bits pairs = load_as<Bits>(from);
-    return (Floats)(half ? pairs & 0xffff0000 : pairs << 16);
-  } else {
-    return widen(from + half * kLanes);
-  }
-}
-
-// The values after the last whole step, with zeros behind them.
-template <typename Number>
-void copy_rest(const Number* row, int64_t inputs, Number* to) {
-  std::fill_n(to, kStep, Number{});
-  std::copy(row + inputs / kStep * kStep, row + inputs, to);
-}
+constexpr int kCachedVectors = 24576 / sizeof(Floats);  // of inputs, in the first cache
 
 template <typename Number>
 void widen_token(const Number* x, int64_t inputs, int tokens_in_tile, Floats* to) {
-  Number rest[kStep];
-  copy_rest(x, inputs, rest);
-  for (int64_t k = 0; k < inputs; k += kStep) {
-    for (int half = 0; half < 2; ++half, to += tokens_in_tile) {
-      *to = half_step(k + kStep <= inputs ? x + k : rest, half);
-    }
-  }
+  for (int64_t k = 0; k < inputs; k += kLanes, to += tokens_in_tile) *to = widen(x + k, inputs - k);
 }
 
 template <int Rows, int Tokens, typename Number>
@@ -53,17 +27,14 @@ template <int Rows, int Tokens, typename Number>
   FORGE_UNROLL for (int t = 0; t < Tokens; ++t) {
     FORGE_UNROLL for (int r = 0; r < Rows; ++r) sum[t][r] = sums[t * kTaskRows + r];
   }
-  for (int64_t k = start; k < end; k += kStep) {
-    FORGE_UNROLL for (int half = 0; half < 2; ++half, x += Tokens) {
-      Floats weight[Rows];
-      FORGE_UNROLL for (int r = 0; r < Rows; ++r) {
-        if (half == r % 2) __builtin_prefetch(rows[r] + k + ahead, 0, 2);
-        weight[r] = half_step(rows[r] + k, half);
-      }
-      FORGE_UNROLL for (int t = 0; t < Tokens; ++t) {
-        FORGE_UNROLL for (int r = 0; r < Rows; ++r) sum[t][r] += weight[r] * x[t];
-      }
-      asm volatile("" ::: "memory");  // or GCC keeps the loaded pairs, and runs out of registers
+  for (int64_t k = start; k < end; k += kLanes, x += Tokens) {
+    Floats weight[Rows];
+    FORGE_UNROLL for (int r = 0; r < Rows; ++r) {
+      __builtin_prefetch(rows[r] + k + ahead, 0, 2);
+      weight[r] = widen(rows[r] + k);
+    }
+    FORGE_UNROLL for (int t = 0; t < Tokens; ++t) {
+      FORGE_UNROLL for (int r = 0; r < Rows; ++r) sum[t][r] += weight[r] * x[t];
     }
   }
   FORGE_UNROLL for (int t = 0; t < Tokens; ++t) {
@@ -96,8 +67,8 @@ struct Product {
   template <int Tokens>
   void sum_tile(const Floats* widened, int64_t first_row, int count, Floats* sums) const {
     constexpr int Rows = Tokens > 2 && kRegisters == 16 ? 2 : 4;
-    constexpr int64_t kAtOnce = kCachedVectors / (2 * Tokens) * kStep;
-    const int64_t whole = inputs / kStep * kStep, at_once = Tokens > 2 ? kAtOnce : whole;
+    constexpr int64_t kAtOnce = kCachedVectors / Tokens * kLanes;
+    const int64_t whole = inputs / kLanes * kLanes, at_once = Tokens > 2 ? kAtOnce : whole;
     const Number* rows[kTaskRows];
     for (int r = 0; r < kTaskRows; ++r) {
       rows[r] = weight + (first_row + std::min(r, count - 1)) * inputs;
@@ -108,14 +79,11 @@ struct Product {
                                    widened + k / kLanes * Tokens, sums + r, Rows * inputs);
       }
     }
-    for (int r = 0; whole < inputs && r < count; r += Rows) {
-      Number rest[Rows][kStep];
-      const Number* rests[Rows];
-      for (int i = 0; i < Rows; ++i) {
-        copy_rest(rows[r + i], inputs, rest[i]);
-        rests[i] = rest[i];
+    for (int r = 0; whole < inputs && r < count; ++r) {
+      const Floats rest = widen(rows[r] + whole, inputs - whole);
+      for (int t = 0; t < Tokens; ++t) {
+        sums[t * kTaskRows + r] += rest * widened[whole / kLanes * Tokens + t];
       }
-      add_products<Rows, Tokens>(rests, 0, kStep, widened + whole / kLanes * Tokens, sums + r, 0);
     }
   }
 
@@ -134,7 +102,7 @@ struct Product {
   }
 
   void run() const {
-    const int64_t width = 2 * divide_up(inputs, kStep);
+    const int64_t width = divide_up(inputs, kLanes);
     const std::unique_ptr<Floats[]> widened(
         new Floats[std::min<int64_t>(tokens, kTokensAtOnce) * width]);
 #pragma omp parallel
@@ -156,4 +124,4 @@ struct Product {
   }
 };
 
-}  // namespace forge::linear_16bit
+}  // namespace forge::unpacked

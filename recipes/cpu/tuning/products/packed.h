@@ -1,0 +1,64 @@
+// out = x * transposed(weight) + bias, with 16-bit weights that are widened in registers.
+//
+// The weights lie in panels of 16 outputs, as [panel][input][16], and the number of panels is even.
+// Each sum is added up in one order, whatever the number of tokens and threads.
+#pragma once
+
+#include <algorithm>
+#include <memory>
+
+#include "forge/tile.h"
+
+namespace forge::packed {
+
+constexpr int kTile = 6;            // tokens that share one widened weight
+constexpr int kTokensAtOnce = 192;  // their widened inputs stay in the last cache
+
+template <typename Number>
+struct Product {
+  const Number *x, *weight, *bias;
+  Number* out;
+  int64_t tokens, inputs, outputs, x_stride;
+
+  void tile(const float* widened, int64_t width, int64_t first_token, int in_tile,
+            int64_t first_output) const {
+    float sums[kTile * 32];
+    const Columns<Number> panels{weight + first_output * inputs, 16 * inputs, 16};
+    multiply_tile<true>(in_tile, widened, width, panels, inputs, sums, 32, false);
+    for (int t = 0; t < in_tile; ++t) {
+      for (int64_t i = 0, n = first_output; i < 32 && n < outputs; i += kLanes, n += kLanes) {
+        Floats total = widen(sums + 32 * t + i);
+        if (bias) total += widen(bias + n, outputs - n);
+        narrow(out + (first_token + t) * outputs + n, total, outputs - n);
+      }
+    }
+  }
+
+  void run() const {
+    // An odd number of cache lines, or the rows of a tile would compete for one place in the cache.
+    const int64_t width = 16 * (divide_up(inputs, 16) | 1);
+    const std::unique_ptr<float[]> widened(
+        new float[std::min<int64_t>(tokens, kTokensAtOnce) * width]);
+#pragma omp parallel
+    for (int64_t first = 0; first < tokens; first += kTokensAtOnce) {
+      const int count = std::min<int64_t>(kTokensAtOnce, tokens - first);
+      const int tiles = divide_up(count, kTile);
+#pragma omp for
+      for (int t = 0; t < count; ++t) {
+        for (int64_t k = 0; k < inputs; k += kLanes) {
+          store(&widened[t * width + k], widen(x + (first + t) * x_stride + k, inputs - k));
+        }
+      }
+#pragma omp for schedule(guided)
+      for (int64_t output = 0; output < outputs; output += 32) {
+        for (int t = 0, left = tiles; left; --left) {
+          const int in_tile = divide_up(count - t, left);  // a last small tile would be slow
+          tile(&widened[t * width], width, first + t, in_tile, output);
+          t += in_tile;
+        }
+      }
+    }
+  }
+};
+
+}  // namespace forge::packed
