@@ -16,6 +16,7 @@ Generate = Callable[[list[list[int]], int], list[list[int]]]
 """Takes prompts and a number of new tokens, and gives the greedy tokens for each."""
 
 PREFILL, STREAMS, CONTEXT = 256, 16, 512
+REPEATING = [504, 260, 338, 751, 417] * 4
 
 
 def _vllm(model: str, **options: Any) -> Generate:
@@ -33,6 +34,10 @@ def _vllm(model: str, **options: Any) -> Generate:
 
     def generate(prompts: list[list[int]], new: int) -> list[list[int]]:
         greedy = SamplingParams(temperature=0, max_tokens=new, ignore_eos=True, detokenize=False)
+        if (
+            prompts[0] == REPEATING
+        ):  # random weights would not repeat it, so they are kept to its tokens
+            greedy.allowed_token_ids = sorted(set(REPEATING))
         done = llm.generate([{"prompt_token_ids": p} for p in prompts], greedy, use_tqdm=False)
         return [list(each.outputs[0].token_ids) for each in done]
 
@@ -85,7 +90,7 @@ def main(answer: Path, engine: dict[str, Any], measures: list[str], new: int) ->
         "Prefill": ([prompt(PREFILL)], 1),
         "One stream": ([prompt(2)], new),
         f"{STREAMS} streams": ([prompt(2) for _ in range(STREAMS)], new // 2),
-        "Repeating": ([prompt(5) * 4], 2 * new),
+        "Repeating": ([REPEATING], 2 * new),
     }
     generate([prompt(8), prompt(8)], 3)  # the first call loads and tunes
     # The peak starts again, since vLLM maps the whole checkpoint while it loads.
@@ -97,7 +102,9 @@ def main(answer: Path, engine: dict[str, Any], measures: list[str], new: int) ->
         tokens[name] = generate(prompts, count)
         done = PREFILL if name == "Prefill" else len(prompts) * count
         figures[name] = done / (time.perf_counter() - began)
-    figures["Peak MiB"] = int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
+    figures["Peak MiB"] = (
+        int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
+    )
     answer.write_text(json.dumps({"figures": figures, "tokens": tokens}), encoding="utf-8")
 
 

@@ -15,7 +15,10 @@ REQUESTS = [
     (REPEATING, {"temperature": 0.7, "seed": 3, "top_p": 0.9}),
     (REPEATING, {"frequency_penalty": 0.8, "repetition_penalty": 1.2}),
     (REPEATING, {"bad_words": [" three four"], "min_tokens": 9, "stop": ["zebra"]}),
-    ('["red", "blue", "red", "blue"]', {"structured_outputs": StructuredOutputsParams(json=SCHEMA)}),
+    (
+        '["red", "blue", "red", "blue"]',
+        {"structured_outputs": StructuredOutputsParams(json=SCHEMA)},
+    ),
     (LONGEST, {}),  # it runs into the end of the context
     ("a b c d " * 32 + "a", {}),  # the second time, all but one token are in the prefix cache
     ("x", {"max_tokens": 1}),
@@ -36,10 +39,9 @@ def ask(engine):
         enforce_eager=True,
         max_model_len=len(AutoTokenizer.from_pretrained(sys.argv[1]).encode(LONGEST)) + 11,
         max_num_seqs=8,
-        max_num_batched_tokens=96,
         kv_cache_memory_bytes=1 << 26,
         disable_log_stats=False,
-        **engine,
+        **{"max_num_batched_tokens": 96} | engine,
     )
     texts = [text for text, _ in REQUESTS]
     asked = [SamplingParams(**{"temperature": 0, "max_tokens": 20} | own) for _, own in REQUESTS]

@@ -16,6 +16,7 @@ _FAMILIES = {
     "latent-attention": ("kv_lora_rank", "deepseek_v"),
 }
 """The keys of config.json, and the starts of its model_type, that show each."""
+_EXPERTS = ("num_experts", "num_local_experts", "n_routed_experts")
 _NO_FLOAT16 = ("gemma2", "gemma3", "gemma3_text", "glm4", "shieldgemma2")
 _FOR_OTHERS = {
     "bitsandbytes": "bitsandbytes weights need a GPU",
@@ -69,6 +70,8 @@ def decide(
         dtypes = tuple(dtype for dtype in dtypes if dtype != "float16")
         limits.append("this model overflows in float16")
     wanted = [*([weights.name] if weights else []), *needs(config), *needed]
+    if weights and weights.name in ("awq", "gptq") and any(map(config.text.values.get, _EXPERTS)):
+        wanted.append("four-bit-experts")
     rows = {name: machine.abilities[name] for name in wanted if name in machine.abilities}
     for row in rows.values():
         if row.runs and (fewer := tuple(d for d in dtypes if d in row.dtypes)) != dtypes:

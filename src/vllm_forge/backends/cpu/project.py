@@ -43,10 +43,7 @@ def _cmake_defines(plan: CpuPlan, folder: Path, places: Places) -> dict[str, str
     settings, cmake, toolchain = recipe.load(), folder / RECIPE / "cmake", places.toolchain
     kernels = {
         variant.module: [
-            [
-                *variant.flags_for(plan.release.version),
-                *(flag for flag in tuning.compiler_flags(variant) if flag.startswith("-m")),
-            ],
+            [*variant.flags_for(plan.release.version), *tuning.compiler_flags(variant)],
             variant.optional_flags,
         ]
         for variant in plan.variants

@@ -5,7 +5,7 @@ The model keeps the rounded weights, so transformers computes what the checkpoin
 
 import copy
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Container, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -125,11 +125,24 @@ _FORMATS: dict[str, tuple[Callable[[Any], Stored], dict[str, Any]]] = {
 }
 
 
+def _weights(model: Any, stored: Container[str]) -> Iterator[tuple[str, Any]]:
+    """By their names in the checkpoint, which may keep apart the experts that `model` stacks."""
+    for key, weight in model.named_parameters():
+        start, _, last = key.rpartition(".")
+        if key in stored or not start.endswith(".experts"):
+            yield key, weight
+            continue
+        parts = last.removesuffix("_proj").split("_")
+        for number, expert in enumerate(weight.data):
+            names = (f"{start}.{number}.{part}_proj.weight" for part in parts)
+            yield from zip(names, expert.chunk(len(parts)), strict=True)
+
+
 def quantise(model: Any, folder: Path, name: str) -> None:
     """Rewrite the checkpoint of `model` in `folder`."""
     store, described = _FORMATS[name]
     tensors = load_file(folder / "model.safetensors")
-    for key, weight in model.named_parameters():
+    for key, weight in _weights(model, tensors):
         if key.endswith("_proj" if name == "mxfp4" else "_proj.weight"):
             stored, meant = store(weight.data)
             weight.data.copy_(meant)

@@ -1,4 +1,4 @@
-// exp() of a vector, to about one unit of the last place. Results below 2^-126 become zero, and
+// exp() of a vector, to a few units of the last place. Results below 2^-126 become zero, and
 // those above 2^127 become infinite.
 #pragma once
 

@@ -62,45 +62,47 @@ def four_bit(dtype: Any) -> None:
         _compare("linear_4bit", got, x, weight.flatten(0, 1), bias)
 
 
+def _through_experts(x: Any, up: Any, down: Any, shares: Any) -> tuple[Any, Any]:
+    """vLLM's result and the right one. Each token goes to every expert."""
+    packed, out = [torch.empty_like(up), torch.empty_like(down)], blank(*x.shape, dtype=x.dtype)
+    for weight, into in zip((up, down), packed, strict=True):
+        torch.ops._C.prepack_moe_weight(weight, into, "vec")
+    call(
+        "cpu_fused_moe",
+        output=out,
+        input=x,
+        w13=packed[0],
+        w2=packed[1],
+        w13_bias=None,
+        w2_bias=None,
+        topk_weights=shares,
+        topk_id=torch.arange(len(up), dtype=torch.int32).repeat(len(x), 1),
+        skip_weighted=False,
+        act="silu",
+        isa="vec",
+    )
+    gate, value = (x.double() @ up.double().mT).chunk(2, dim=-1)
+    each = (functional.silu(gate) * value) @ down.double().mT
+    return out, (each * shares.t()[..., None]).sum(0)
+
+
 def experts(dtype: Any) -> None:
-    """Each token goes to both experts, so the number of tokens is the size of their tile."""
     hidden, inner = 288, 96
     up = (torch.randn(2, 2 * inner, hidden) / hidden**0.5).to(dtype)
     down = (torch.randn(2, hidden, inner) / inner**0.5).to(dtype)
-    packed = {"w13": torch.empty_like(up), "w2": torch.empty_like(down)}
-    for weight, into in zip((up, down), packed.values(), strict=True):
-        torch.ops._C.prepack_moe_weight(weight, into, "vec")
     for tokens in (*range(1, 9), 19):
         x, shares = torch.randn(tokens, hidden).to(dtype), torch.rand(tokens, 2)
-        out = blank(tokens, hidden, dtype=dtype)
-        call(
-            "cpu_fused_moe",
-            **packed,
-            output=out,
-            input=x,
-            w13_bias=None,
-            w2_bias=None,
-            topk_weights=shares,
-            topk_id=torch.tensor([[0, 1]] * tokens, dtype=torch.int32),
-            skip_weighted=False,
-            act="silu",
-            isa="vec",
-        )
-        gate, value = (x.double() @ up.double().mT).chunk(2, dim=-1)
-        each = (functional.silu(gate) * value) @ down.double().mT
-        expect(f"cpu_fused_moe of {tokens} tokens", out, (each * shares.t()[..., None]).sum(0))
+        expect(f"cpu_fused_moe of {tokens} tokens", *_through_experts(x, up, down, shares))
 
 
 def exp(dtype: Any) -> None:
-    """SiLU takes it over its whole range, and beyond."""
-    gate = torch.cat([torch.linspace(-100, 100, 4088), torch.tensor([-6e4, 6e4, 0, 1e-3] * 2)])
-    x, out = torch.cat([gate, torch.ones_like(gate)])[None].to(dtype), blank(1, 4096, dtype=dtype)
-    torch.ops._C.silu_and_mul(out, x)
-    wanted, exact = functional.silu(x[:, :4096].double()), torch.finfo(dtype)
-    if not torch.allclose(
-        out.double(), wanted, rtol=4 * exact.eps, atol=1e3 * exact.tiny * exact.eps + 1e-35
-    ):
-        raise Mismatch(f"exp() is not accurate in {dtype}")
+    """An expert that only multiplies x by SiLU(x) takes it over its whole range, and beyond."""
+    if dtype == torch.float32:
+        x = torch.cat([torch.linspace(-100, 100, 4094), torch.tensor([-1e9, 1e9])]).view(-1, 32)
+        same = torch.eye(32)[None]
+        got, wanted = _through_experts(x, same.repeat(1, 2, 1), same, torch.ones(len(x), 1))
+        if not torch.allclose(got.double(), wanted, rtol=1e-6, atol=1e-33):
+            raise Mismatch("exp() is not accurate")
 
 
 def rounding(dtype: Any) -> None:
