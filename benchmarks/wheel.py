@@ -65,7 +65,7 @@ def cell(values: list[float]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.wheel", description=__doc__)
-    parser.add_argument("measure", choices=["kernels", "products", "tokens"])
+    parser.add_argument("measure", choices=["products", "tiles", "tokens"])
     parser.add_argument("result", type=Path)
     parser.add_argument("other", type=Path, help="the other wheel")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")

@@ -100,6 +100,14 @@ def test_the_fastest_that_fits_is_chosen(changes, here, dtype, workers):
     )
 
 
+def test_a_machine_that_widens_at_no_cost_keeps_the_stored_dtype():
+    here = replace(machine(64), widened=("bfloat16", "float16"))
+    for stored in BYTES:
+        assert fitted(SMOL | {"torch_dtype": stored}, here).dtype == stored
+    copied = fitted(SMOL, machine(64), Overrides(dtype="bfloat16")).peak_bytes
+    assert copied - fitted(SMOL, here, Overrides(dtype="bfloat16")).peak_bytes == 49152 * 576 * 2
+
+
 def test_what_does_not_fit_says_what_would():
     long = LLAMA_8B | {"max_position_embeddings": 1 << 20}
     assert (fitted(long, machine(12)).fits, fitted(long, machine(12)).max_context) == (False, 0)

@@ -1,6 +1,7 @@
 """The `models` and `upstream` levels against a real wheel that is broken on purpose."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ from test_real_wheel import RESULT, outcome
 
 from vllm_forge.backends.cpu import abilities, checks
 from vllm_forge.backends.cpu import schema as cpu
+from vllm_forge.backends.cpu.audit import held_variants
 from vllm_forge.envs import python
 from vllm_forge.matrix import catalog
 from vllm_forge.smoke import environment, sandbox
@@ -43,7 +45,7 @@ def level(context, tmp_path):
         )
         wheel = open_wheel(repack(next(RESULT.glob("*.whl")), tmp_path, edit))
         with sandbox.install(ctx, ready, [wheel]) as box:
-            done = checks.in_vllm(box, name, scope, wheel, X86.variants[0])
+            done = checks.in_vllm(box, name, scope, wheel, held_variants(wheel, X86)[0])
         return {c.name.rpartition(".")[2]: c for c in done if c.status != "not_run"}
 
     return run
@@ -52,7 +54,8 @@ def level(context, tmp_path):
 def test_wrong_expert_and_state_space_kernels_pass_serve_and_fail_models(forge):
     patch = Path(__file__).with_name("data") / "wrong-model-kernels.patch"
     cases = "--cases=llama-float32,qwen3-moe-float32,mamba2-float32"
-    words = ("--target=cpu-x86", "--isa=avx2", "--smoke=models", cases, "--json")
+    # The tuning has a check of the experts, which would fail first.
+    words = ("--target=cpu-x86", "--isa=avx2", "--tuning=off", "--smoke=models", cases, "--json")
     code, found = outcome(forge("build", *words, "--patch", patch))
     assert code == 6
     assert {"serve.logprobs", "models.avx2.llama-float32"} <= found["passed"].keys()
@@ -74,6 +77,19 @@ def test_each_of_our_corrections_is_needed_and_a_wrong_no_is_found(level, monkey
     assert {check.status for check in done.values()} == {"failed"}
     assert all("differ from" in done[f"{name}-float32"].reason for name in names)
     assert "the table says" in done["embeddings-float32"].reason
+
+
+def test_each_added_feature_and_format_is_checked(level):
+    broken = {
+        "vllm/_cpu_speculation.py": (b"if token != sampled[n]", b"if False"),
+        "vllm/_cpu_runner.py": (b"own.copy_(given)", b"pass"),
+        "vllm/_cpu_features.py": (b"or has_processors", b""),
+        "vllm/_cpu_four_bit.py": (b"if config.zero_points:", b"if False:"),
+    }
+    cases = "speculation,draft-model-float32,prompt-embeddings,logits-processor,awq-float16"
+    done = level("models", cases, broken)
+    assert [check.status for check in done.values()] == ["failed"] * 5
+    assert all(re.search("differ from|draft tokens", check.reason) for check in done.values())
 
 
 def test_upstreams_tests_find_a_wrong_answer_and_go_on_after_a_crash(level):

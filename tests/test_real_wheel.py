@@ -115,9 +115,11 @@ def test_kernels_with_wrong_numbers_are_not_published(forge):
         forge("build", "--target=cpu-x86", "--isa=avx2", "--patch", patch, "--json")
     )
     assert code == 6
-    kinds = ("activation", "norm", "rotary", "attention", "matrix")
+    kinds = ("activation", "norm", "rotary", "attention", "matrix", "exp", "rounding", "experts")
     assert list(found["failed"]) == [f"kernels.avx2.{kind}" for kind in kinds]
-    assert all("from torch" in reason for reason in found["failed"].values())
+    assert all(
+        re.search("from torch|not accurate|not rounded", why) for why in found["failed"].values()
+    )
     assert not Path("dist").exists()
 
 

@@ -89,9 +89,10 @@ def quantised(method, **more):
 @pytest.mark.parametrize(
     ("config", "words", "cause", "way_out"),
     [
-        (SMALL | AWQ, (), "do not run AWQ", "avx512"),
+        (SMALL | AWQ, (), "do not run AWQ", "--tuning on"),
         (quantised("gptq", bits=4), (), "do not run GPTQ", "W8A8"),
         (quantised("fp8", weight_block_size=[128, 128]), (), "each block", "avx512-amx"),
+        (SMALL, ("--", "--enable-prompt-embeds"), "Prompt embeddings", "--tuning on"),
         (quantised("mxfp4"), (), "MXFP4", "avx512-amx"),
         (quantised("bitsandbytes"), (), "need a GPU", "unquantised"),
         (SMALL | {"quantize": "w8a8"}, (), "Ascend", "unquantised"),
@@ -154,3 +155,13 @@ def test_compiling_is_off_unless_it_is_asked_for(serve, words, is_eager):
     serve(SMALL, *words)
     assert ("--enforce-eager" in started()["words"]) == is_eager
     assert ("TORCHDYNAMO_DISABLE" in started()) == is_eager
+
+
+def test_a_tuned_wheel_runs_four_bits_but_not_in_experts(serve):
+    stored = Path("vllm-env/vllm-forge/manifest.json")
+    record = json.loads(stored.read_text())
+    record["variants"][0] |= {"abilities": {}, "tuning": ["products", "four-bit"]}
+    stored.write_text(json.dumps(record))
+    assert "url" in serve(SMALL | AWQ)
+    refused = serve(CONFIGS["qwen3-30b-a3b"] | AWQ)["error"]
+    assert ("GPTQ experts" in refused["message"], "amx_tile" in refused["advice"]) == (True, True)

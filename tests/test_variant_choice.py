@@ -8,13 +8,14 @@ from types import SimpleNamespace
 import pytest
 from support import tiny_vllm
 
-from vllm_forge.backends.cpu import additions, probes, recipe
+from vllm_forge.backends.cpu import additions, probes, recipe, tuning
 from vllm_forge.backends.cpu import schema as cpu
 from vllm_forge.sources.edits import NotFound
 
 X86 = cpu.targets()["cpu-x86"]
 ALL = ("_C_AVX2", "_C_AVX512", "_C")
-HASWELL = ["avx2", "f16c"]
+TUNED = [tuning.tuned(variant, tuning.table()) for variant in X86.variants]
+HASWELL = ["avx2", "f16c", "fma3"]
 SKYLAKE = [*HASWELL, "avx512_f", "avx512_vl", "avx512_bw", "avx512_dq"]
 ZEN4 = [*SKYLAKE, "avx512_bf16", "avx512_vnni"]
 
@@ -26,7 +27,7 @@ def load(tmp_path, monkeypatch):
         monkeypatch.setitem(sys.modules, "torch", SimpleNamespace(cpu=cpu))
         for module in modules:
             (tmp_path / f"{module}.abi3.so").touch()
-        (tmp_path / "_cpu_variant.json").write_text(additions.variants_json(X86, X86.variants))
+        (tmp_path / "_cpu_variant.json").write_text(additions.variants_json(X86, TUNED))
         return runpy.run_path(shutil.copy(recipe.FOLDER / "python/_cpu_variant.py", tmp_path))
 
     return run
@@ -101,3 +102,9 @@ def test_a_probe_is_true_only_if_both_cpu_and_variant_are(
 def test_a_probe_that_cannot_be_redirected_stops_the_build(tmp_path, code, named):
     with pytest.raises(NotFound, match=named):
         probes.redirect(tiny_vllm.write(tmp_path, {"vllm/x.py": code}), recipe.load().probes)
+
+
+def test_a_tuned_wheel_refuses_a_cpu_without_fma(load):
+    assert "products" in load(ALL, HASWELL)["TUNING"]
+    with pytest.raises(ImportError, match=r"lacks fma, .* --tuning off"):
+        load(ALL, ["avx2", "f16c"])

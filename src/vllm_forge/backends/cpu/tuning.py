@@ -90,8 +90,8 @@ def cmake_defines(variants: Iterable[Variant]) -> dict[str, str]:
 
 
 def blamed(line: str) -> list[str]:
-    """The addition whose file a line of the compiler's errors names, if any."""
-    found = re.search(r"recipe/tuning/([\w-]+)/\S+(?: error:|:\d+:\d+: +required from)", line)
+    """The addition, if any, that a line of the compiler names as a step on its way to an error."""
+    found = re.search(r"recipe/tuning/([\w-]+)/\S+:\d+(?:[,:]$|: +(?:fatal |error|required))", line)
     return [found[1]] if found and found[1] in table() else []
 
 

@@ -231,7 +231,7 @@ def cpu_flags() -> set[str]:
 def in_each_dtype(kernel: Callable[[Any], str | None], dtypes: list[str]) -> str | None:
     torch.manual_seed(0)
     if left := [name for dtype in dtypes if (name := kernel(getattr(torch, dtype)))]:
-        return f"oneDNN has no {' or '.join(left)} product on this CPU, so vLLM uses torch's there"
+        return f"oneDNN has no {' or '.join(left)} product on this CPU, so vLLM uses another"
     return None
 
 

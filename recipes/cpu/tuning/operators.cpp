@@ -1,0 +1,9 @@
+// The operators of all additions. As one file, they instantiate torch's templates only once.
+
+#ifdef FORGE_PRODUCTS
+#include "products/linear_16bit.cpp"
+#endif
+
+#ifdef FORGE_FOUR_BIT
+#include "four-bit/linear_4bit.cpp"
+#endif

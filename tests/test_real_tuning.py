@@ -1,0 +1,50 @@
+"""The tuning of a real wheel: what it gives, and its checks when it is broken on purpose."""
+
+import json
+import os
+import re
+import subprocess
+
+import pytest
+from conftest import REAL_RESULT, ROOT
+from support.wheels import repack
+from test_real_serving import MODEL
+from test_real_wheel import KERNELS, outcome
+
+pytestmark = [pytest.mark.result, pytest.mark.usefixtures("users_cache")]
+
+
+def test_kernels_that_subtract_their_products_fail_their_checks(forge, tmp_path):
+    def edit(files):  # vfmadd231ps on 256 bits becomes vfmsub231ps
+        second, third = (re.escape(bytes(r)) for r in (range(2, 256, 32), range(5, 128, 8)))
+        files[KERNELS] = re.sub(b"(?<=\xc4[%s][%s])\xb8" % (second, third), b"\xba", files[KERNELS])
+
+    wheel = repack(next(REAL_RESULT.glob("*.whl")), tmp_path, edit)
+    code, found = outcome(forge("smoke", wheel, "--smoke=kernels", "--json"))
+    assert code == 6
+    for name in ("attention", "experts", "products", "four-bit"):
+        assert "from torch" in found["failed"][f"kernels.avx2.{name}"]
+
+
+def test_speculation_changes_no_token_of_any_kind_of_request(real_prefix):
+    ngrams = {"method": "ngram", "prompt_lookup_min": 1, "prompt_lookup_max": 3}
+    engines = [
+        {"speculative_config": config | {"num_speculative_tokens": 3}}
+        for config in (ngrams, {"method": "draft_model", "model": MODEL}, {"method": "suffix"})
+    ]
+    env = os.environ | {
+        "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+        "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+        "VLLM_NO_USAGE_STATS": "1",
+        "TORCHDYNAMO_DISABLE": "1",
+    }
+    script = ROOT / "tests/support/speculating.py"
+    argv = [real_prefix / "bin/python", script, MODEL, json.dumps([{}, *engines])]
+    plain, *speculating, refused = json.loads(
+        subprocess.check_output(argv, env=env).splitlines()[-1]
+    )
+    for each in speculating:
+        assert each["tokens"] == plain["tokens"]
+        assert each["logprob"] == pytest.approx(plain["logprob"], abs=1e-3)
+        assert each["drafted"] / 3 < each["kept"] < each["drafted"]
+    assert "speculative decoding with the method suffix" in refused["error"]

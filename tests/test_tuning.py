@@ -1,0 +1,160 @@
+"""Which additions a build takes, and what it says of the others."""
+
+import json
+import shutil
+import zipfile
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support import tiny_vllm
+
+from vllm_forge.backends.cpu import abilities, tuning
+from vllm_forge.backends.cpu import schema as cpu
+from vllm_forge.cli.terminal import Plain
+from vllm_forge.context import Context
+from vllm_forge.errors import BuildError
+from vllm_forge.matrix import catalog
+from vllm_forge.sources import origin, tree
+from vllm_forge.store.digest import tree_sha256
+from vllm_forge.wheels import sbom
+
+X86 = cpu.targets()["cpu-x86"]
+PLAN = ("plan", "--target=cpu-x86", "--json")
+TILE = "class Tile {\n public:\n  int f() { return 1; }\n};\n"
+
+
+@pytest.mark.parametrize(
+    ("words", "label", "added"),
+    [
+        (["--isa=avx2"], "cpu.avx2", list(tuning.table())),
+        (["--isa=avx512", "--tuning=on"], "cpu.avx512", ["rounding", "products", "features"]),
+        (["--isa=avx512-amx", "--vllm=0.33.0"], "cpu.avx512amx", []),
+        (["--tuning=off"], "cpu.stock", []),
+        (["--tuning=off", "--isa=avx2", "--local-version=a.1"], "cpu.avx2.stock.a.1", []),
+        (["--local-version=stock.2"], "cpu.stock.2", []),
+        (["--target=cpu-aarch64", "--onednn=none"], "cpu.armv82.nodnnl", ["four-bit", "features"]),
+    ],
+)
+def test_the_plan_names_the_additions_and_the_version_their_absence(forge, words, label, added):
+    plan = json.loads(forge(*(w for w in PLAN if w[:8] not in "".join(words)), *words).stdout)
+    assert (plan["version"].partition("+")[2], plan["tuning"]) == (label, added)
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        [*PLAN, "--tuning=fast"],
+        [*PLAN, "--tuning=on", "--local-version=stock"],
+        ["plan", "--target=ascend-910b", "--tuning=off"],
+    ],
+)
+def test_a_wrong_request_is_refused(forge, words):
+    done = forge(*words)
+    assert (done.returncode, "--tuning" in done.stderr) == (2, True), done.stderr
+
+
+def test_the_table_names_real_variants_and_the_docs_name_each_row():
+    known = {each.name for target in cpu.targets().values() for each in target.all_variants}
+    page = (Path(__file__).parents[1] / "docs/tuning.md").read_text()
+    for name, row in tuning.table().items():
+        assert (set(row.variants) <= known, f"| `{name}` |" in page) == (True, True)
+    assert {row.tuning for row in abilities.table().values()} <= {None, *tuning.table()}
+
+
+@given(st.lists(st.sampled_from([" ", "\t", "\r\n ", " // why\n "])), st.sampled_from("{(;r"))
+def test_a_fingerprint_follows_the_code_and_not_its_layout(noise, before):
+    head, _, body = TILE.partition("public:")
+    spaced = head + "public:" + body.replace(before, "".join(noise) + before, 1)
+    found = tuning.fingerprint(f"int a;\n{spaced}class Other {{\n}};\n", "Tile")
+    assert found == tuning.fingerprint(TILE, "Tile")
+    assert found not in (None, tuning.fingerprint(TILE.replace("1", "2"), "Tile"))
+
+
+@pytest.fixture
+def real_source(warm, tmp_path):
+    """The parts of a listed release that the additions touch."""
+
+    def copy(version):
+        ctx = Context(warm.settings, Plain())
+        whole = tree.unpacked(
+            ctx, origin.released("vllm", catalog.release(version).source).fetch(ctx)
+        )
+        for part in ("csrc/cpu", "vllm/config", "vllm/v1/worker", "vllm/model_executor/kernels"):
+            shutil.copytree(whole / part, tmp_path / "source" / part)
+        layers = Path("vllm/model_executor/layers/utils.py")
+        return tiny_vllm.write(tmp_path / "source", {layers: (whole / layers).read_text()})
+
+    return copy
+
+
+def attach(source, names):
+    tuning.attach(names, source)
+    return tuning.Outcome.read(tuple(names), source).left_out
+
+
+@pytest.mark.toolchain
+def test_a_changed_source_loses_only_what_stands_beside_the_change(real_source):
+    source = real_source(cpu.releases(X86)[-1].version)
+    for name, old, new in (
+        ("csrc/cpu/cpu_attn_vec.hpp", "curr_a += 1;", "++curr_a;"),
+        ("vllm/v1/worker/cpu_worker.py", "def init_device(", "def start_device("),
+    ):
+        (source / name).write_text((source / name).read_text().replace(old, new))
+    before = tree_sha256(source / "vllm/config")
+    left_out = attach(source, tuning.table())
+    assert list(left_out) == ["attention", "features"]
+    assert "CPUWorker.init_device" in left_out["features"]
+    assert tree_sha256(source / "vllm/config") == before  # its first edit is undone
+    assert sorted(p.name for p in source.glob("vllm/*.py")) == [
+        "_cpu_four_bit.py",
+        "_cpu_products.py",
+    ]
+
+
+@pytest.mark.toolchain
+def test_all_of_them_fit_the_oldest_listed_release(real_source):
+    version = cpu.releases(X86)[0].version
+    assert attach(real_source(version), tuning.offered(X86.variants, version)) == {}
+
+
+@pytest.mark.toolchain
+def test_auto_builds_with_what_fits_and_records_the_rest(build, capsys):
+    folder, record = build()
+    assert (list(record.tuning.added), record.variants[0].tuning) == (["fma"], ("fma",))
+    assert "the source has no csrc/cpu/cpu_attn_impl.hpp" in record.tuning.left_out["attention"]
+    assert "the tuning `attention` is left out" in capsys.readouterr().err
+    assert ("fma" in record.requires.cpu_flags, "-mfma" in record.variants[0].compiled_with) == (
+        True,
+        True,
+    )
+    assert not record.variants[0].abilities["awq"].runs
+    with zipfile.ZipFile(folder / record.wheels[0].file) as wheel:
+        parts = wheel.read(next(name for name in wheel.namelist() if name.endswith(sbom.FILE)))
+    assert record.tuning.added["fma"].sha256 in parts.decode()
+
+    with pytest.raises(BuildError, match="The tuning `exp` does not fit"):
+        build(tuning="on")
+
+    _, stock = build(tuning="off")
+    assert (stock.version, stock.tuning.added, stock.tuning.left_out) == (
+        "0.35.0+cpu.avx2.stock",
+        {},
+        {},
+    )
+    assert stock.requires.cpu_flags == X86.variants[0].cpu_flags
+    assert "-mfma" not in stock.variants[0].compiled_with
+
+
+@pytest.mark.toolchain
+def test_auto_goes_on_without_an_addition_that_does_not_compile(build):
+    """The tiny torch has none of the headers that the kernel needs."""
+    Path("layers.patch").write_text(
+        "--- /dev/null\n+++ b/vllm/model_executor/layers/utils.py\n@@ -0,0 +1,2 @@\n"
+        "+def dispatch_cpu_unquantized_gemm(layer: torch.nn.Module, remove_weight: bool):\n"
+        "+    layer.cpu_linear(x, weight, bias)\n"
+    )
+    _, record = build(patch=["layers.patch"])
+    assert record.tuning.left_out["products"] == "it does not compile with this source"
+    assert record.variants[0].tuning == ("fma",)
