@@ -68,7 +68,8 @@ def gather(ctx: Context, request: CpuRequest) -> BuildInputs:
     onednn, wanted = _onednn(ctx, request)
     changes = [origin.sha256] if origin.snapshot else []
     changes += [patch.sha256 for patch in own] + [dep.sha256 for dep in wanted if dep.sha256]
-    planned = plan.make(request, choice.minor, onednn, _is_tuned(ctx, request), changes, edited)
+    is_tuned = _is_tuned(ctx, request)
+    planned = plan.make(request, choice.minor, onednn, changes, edited, is_tuned=is_tuned)
     if settings.isa == "native":
         ctx.chose("isa", planned.variants[0].name, "the best that this CPU runs")
     return BuildInputs(

@@ -76,9 +76,10 @@ def make(
     request: CpuRequest,
     python: str,
     onednn: OneDnn,
-    is_tuned: bool = True,
     own_changes: Sequence[str] = (),
     edited: Iterable[str] = (),
+    *,
+    is_tuned: bool = True,
 ) -> CpuPlan:
     """`own_changes` holds the hashes of the user's patches, in order, and of their own sources."""
     labels = ["cpu"]
