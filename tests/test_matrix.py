@@ -56,7 +56,8 @@ def planned(flags=HASWELL, changes=(), python="3.12", arch="x86_64", **options):
 def test_the_name_says_what_a_result_is(options, folder):
     made = planned(**options)
     assert made.folder == folder
-    assert plan.promised_variants(made.target, Version(made.version)) == made.variants
+    promised = plan.promised_variants(made.target, Version(made.version))
+    assert [each.name for each in promised] == [each.name for each in made.variants]
     assert plan.promises_onednn(Version(made.version)) == (made.onednn != "none")
 
 

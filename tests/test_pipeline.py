@@ -47,7 +47,7 @@ def test_a_result_is_whole(build, forge):
     }
     assert manifest.read(folder) == record
     assert (record.torch.version, record.torch.flavour) == ("2.14.0+cpu", "cpu")
-    assert record.variants[0].compiled_with == ("-mf16c", "-mavx2")
+    assert record.variants[0].compiled_with == ("-mf16c", "-mavx2", "-mfma")
     assert {c.name: c.status for c in record.checks}["serve.chat"] == "not_run"
     suite = ElementTree.parse(folder / "junit.xml").find("testsuite")
     assert int(suite.get("tests")) - int(suite.get("skipped")) == 4
