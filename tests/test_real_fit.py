@@ -9,7 +9,7 @@ import pytest
 from support import models
 from support.models import ARCHITECTURES, CONFIGS
 
-from vllm_forge.backends.cpu import abilities, schema
+from vllm_forge.backends.cpu import abilities, schema, tuning
 from vllm_forge.serving import installation
 
 pytestmark = [pytest.mark.result, pytest.mark.usefixtures("users_cache")]
@@ -71,4 +71,5 @@ def test_no_code_of_the_model_is_run(forge, real_prefix):
 
 def test_the_table_for_no_wheel_is_that_of_the_real_one(real_prefix):
     (built,) = installation.find(real_prefix).record.variants
-    assert abilities.usual(schema.targets()["cpu-x86"].variants[0]) == built.abilities
+    variant = tuning.tuned(schema.targets()["cpu-x86"].variants[0], tuning.table())
+    assert abilities.usual(variant) == built.abilities
