@@ -63,6 +63,7 @@ class Log:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.used = False
+        self._lock = threading.Lock()
         self.recovered_at = 0
         """Its size when the last fault that the run got over was behind it."""
 
@@ -70,10 +71,18 @@ class Log:
         self.recovered_at = self.path.stat().st_size if self.used else 0
 
     def write(self, line: str) -> None:
-        self.path.parent.mkdir(parents=True, exist_ok=True)
-        with self.path.open("a", encoding="utf-8", errors="backslashreplace") as file:
-            file.write(redact(line) + "\n")
-        self.used = True
+        with self._lock:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            with self.path.open("a", encoding="utf-8", errors="backslashreplace") as file:
+                file.write(redact(line) + "\n")
+            self.used = True
+
+    def hand_over_to(self, other: Log) -> None:
+        """Its lines so far, and all later ones, go to the end of `other`."""
+        with self._lock:
+            if self.used:
+                other.write(self.path.read_text(encoding="utf-8").removesuffix("\n"))
+            self.path = other.path
 
 
 @dataclass

@@ -5,6 +5,7 @@ from __future__ import annotations
 import socket
 import time
 from collections.abc import Mapping
+from contextlib import ExitStack
 
 import requests
 
@@ -16,6 +17,10 @@ from vllm_forge.smoke import levels
 from vllm_forge.smoke.client import LOGPROB_TOLERANCE, ReferenceProbe
 from vllm_forge.smoke.sandbox import ENGINE, TIMEOUT, Sandbox
 from vllm_forge.wheels.checks import Check, failed
+
+_IN_ONE_PROCESS = "with VLLM_ENABLE_V1_MULTIPROCESSING=0, since /dev/shm is too small for a worker"
+_KNOWN_COMPILER = {"TORCHINDUCTOR_VEC_ISA_OK": "1"}
+"""torch would first try the compiler on each instruction set of this CPU. Our GCC has them all."""
 
 
 def _free_port() -> int:
@@ -49,34 +54,45 @@ def _became_healthy(child: process.Child, endpoint: Endpoint) -> bool:
     return True
 
 
-def check(
-    box: Sandbox,
-    small_shared_memory: bool,
-    env: Mapping[str, str] | None = None,
-    engine: Mapping[str, object] = ENGINE,
-    tolerance: float = LOGPROB_TOLERANCE,
-) -> list[Check]:
-    """Without `env`, the server gets our compiler."""
-    reference, port = box.reference, _free_port()
-    options = {**engine, "host": "127.0.0.1", "port": port, "generation_config": "vllm"}
-    if reference["chat_template"]:
-        options["chat_template"] = reference["chat_template"]
-    argv = [str(box.venv.bin / "vllm"), "serve", reference["model"]]
-    argv += [f"{flag(name)}={value}" for name, value in options.items()]
-    env, remark = box.env | dict(env or compiler_variables(box)), None
-    if small_shared_memory:
-        env["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
-        remark = "with VLLM_ENABLE_V1_MULTIPROCESSING=0, since /dev/shm is too small for a worker"
+class Server(ExitStack):
+    """It starts at once, so that other checks can run while it loads and compiles the model."""
 
-    health, *others = levels.SERVE
-    endpoint = Endpoint(f"http://127.0.0.1:{port}/v1", None)
-    client = ReferenceProbe(endpoint, reference, tolerance)
-    with process.start(argv, box.ctx.log, env=env, cwd=box.home) as child:
-        started = _became_healthy(child, endpoint)
-        answers = [client.check(name.removeprefix("serve.")) for name in others] if started else []
-    if started and child.stopped:
-        if failed(answers):
-            blame_host(child)
-        return box.with_model([Check(name=health, status="passed", reason=remark), *answers])
-    broken = Check(name=health, status="failed", reason=explain(child))
-    return box.with_model([broken, *(answers or levels.not_run(others, f"{health} failed"))])
+    def __init__(
+        self,
+        box: Sandbox,
+        small_shared_memory: bool,
+        env: Mapping[str, str] | None = None,
+        engine: Mapping[str, object] = ENGINE,
+    ) -> None:
+        """Without `env`, the server gets our compiler."""
+        super().__init__()
+        reference, port = box.reference, _free_port()
+        options = {**engine, "host": "127.0.0.1", "port": port, "generation_config": "vllm"}
+        if reference["chat_template"]:
+            options["chat_template"] = reference["chat_template"]
+        argv = [str(box.venv.bin / "vllm"), "serve", reference["model"]]
+        argv += [f"{flag(name)}={value}" for name, value in options.items()]
+        env, self._remark = box.env | dict(env or compiler_variables(box) | _KNOWN_COMPILER), None
+        if small_shared_memory:
+            env["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+            self._remark = _IN_ONE_PROCESS
+        self._box, self._endpoint = box, Endpoint(f"http://127.0.0.1:{port}/v1", None)
+        # Its lines join the run's log at its turn, or they would mix with those of other checks.
+        self._log = process.Log(box.home / "server.log")
+        self._child = self.enter_context(process.start(argv, self._log, env=env, cwd=box.home))
+
+    def check(self, tolerance: float = LOGPROB_TOLERANCE) -> list[Check]:
+        """This ends the server."""
+        box, child, (health, *others) = self._box, self._child, levels.SERVE
+        client = ReferenceProbe(self._endpoint, box.reference, tolerance)
+        self._log.hand_over_to(box.ctx.log)
+        with self:
+            started = _became_healthy(child, self._endpoint)
+            answers = [client.check(n.removeprefix("serve.")) for n in others] if started else []
+        if started and child.stopped:
+            if failed(answers):
+                blame_host(child)
+            passed = Check(name=health, status="passed", reason=self._remark)
+            return box.with_model([passed, *answers])
+        broken = Check(name=health, status="failed", reason=explain(child))
+        return box.with_model([broken, *(answers or levels.not_run(others, f"{health} failed"))])

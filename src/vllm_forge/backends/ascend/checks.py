@@ -122,5 +122,5 @@ class AscendChecks:
                 later += levels.not_run(levels.SERVE, why)
             else:
                 ctx.reporter.note("checking serve")
-                later += server.check(box, False, env, _ENGINE, TOLERANCE)
+                later += server.Server(box, False, env, _ENGINE).check(TOLERANCE)
         return done + levels.ran_on(later, None, f"Ascend {device.chips[0].name}")

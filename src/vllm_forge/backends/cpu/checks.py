@@ -9,6 +9,7 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 from itertools import groupby
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from packaging.version import Version
 
@@ -31,6 +32,9 @@ from vllm_forge.smoke.sandbox import ENGINE, Sandbox
 from vllm_forge.wheels import checks
 from vllm_forge.wheels.checks import Check
 from vllm_forge.wheels.wheel import Wheel
+
+if TYPE_CHECKING:
+    from vllm_forge.smoke.server import Server
 
 _SCRIPTS = Path(__file__).with_name("scripts")
 _LOADER = "vllm/_cpu_variant.py"
@@ -244,6 +248,18 @@ def _on_each_cpu(
         yield replace(box, env=box.env | ({CPU_VARIABLE: cpu} if cpu else {})), cpu, list(same)
 
 
+def _server(box: Sandbox, scope: Scope) -> Server:
+    from vllm_forge.smoke.server import Server  # requests is slow to import
+
+    return Server(box, scope.small_shared_memory)
+
+
+def _has_room_for_two() -> bool:
+    """For the server to start beside the earlier levels. It keeps only one core busy."""
+    needed = (_MEMORY["serve"] + _MEMORY["generate"]) * resources.GIB
+    return resources.cores() > 1 and resources.free_memory() >= needed
+
+
 def run_checks(
     ctx: Context, target: CpuTarget, scope: Scope, shared: CheckEnvironment | None, wheel: Wheel
 ) -> list[Check]:
@@ -253,6 +269,9 @@ def run_checks(
     done: list[Check] = []
     with ExitStack() as stack:
         box = shared and stack.enter_context(sandbox.install(ctx, shared, [wheel]))
+        early = None
+        if box and scope.runs("serve") and _has_room_for_two():
+            early = stack.enter_context(_server(box, scope))
         for level in levels.listed(scope.asked)[1:]:
             reason = "an earlier check failed" if checks.failed(done) else scope.blocked.get(level)
             if reason or not box:
@@ -267,8 +286,6 @@ def run_checks(
                 elif level != "serve":
                     found = list(_each_variant(there, level, scope, wheel, some, done))
                 else:
-                    from vllm_forge.smoke import server  # requests is slow to import
-
-                    found = server.check(there, scope.small_shared_memory)
+                    found = (early or _server(there, scope)).check()
                 done += levels.ran_on(found, cpu, ctx.host.cpu)
     return done
