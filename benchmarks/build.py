@@ -12,7 +12,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from benchmarks import upstream
+from benchmarks import simulation, upstream
 from benchmarks.meter import measure
 from vllm_forge import network, settings
 from vllm_forge.backends.cpu import request
@@ -22,6 +22,7 @@ from vllm_forge.context import Context
 from vllm_forge.host import resources
 from vllm_forge.store.digest import file_sha256
 
+_CORES = (8, 16, 64)
 _EDIT = """\
 --- a/csrc/cpu/activation.cpp
 +++ b/csrc/cpu/activation.cpp
@@ -48,6 +49,8 @@ CASES = {
     "shared": Case("another/machine", shared=True),
     "cold-avx2": Case("avx2", ("--isa", "avx2")),
     "elsewhere": Case("with a space", ("--isa", "avx2", "--jobs", "3"), elsewhere=True),
+    "cold-stock": Case("stock", ("--tuning", "off")),
+    "cold-avx2-stock": Case("avx2-stock", ("--isa", "avx2", "--tuning", "off")),
 }
 
 
@@ -69,7 +72,7 @@ def _ours(ctx: Context, folder: Path, name: str, store: str | None, jobs: int) -
         for downloads in ("downloads", "uv"):
             (cache / downloads).symlink_to(ctx.store.root / downloads)
         measure([*toolkit, "env"], log, env, folder)
-        for timed in ("unpacked", "sources", "digests", "metadata"):
+        for timed in ("unpacked", "sources", "digests", "metadata", "steps"):
             shutil.rmtree(cache / timed, ignore_errors=True)
     argv = [*toolkit, "build", *case.options, "--out", str(out)]
     if case.elsewhere:
@@ -78,7 +81,23 @@ def _ours(ctx: Context, folder: Path, name: str, store: str | None, jobs: int) -
     reading = measure(argv, log, env, folder)
     (wheel,) = out.glob("*/*/*.whl")
     stages = json.loads(wheel.with_name("manifest.json").read_bytes())["timings"]
-    return asdict(reading) | {"sha256": file_sha256(wheel), "stages": stages}
+    row = asdict(reading) | {"sha256": file_sha256(wheel), "stages": stages}
+    if name.startswith("cold"):
+        ninja, build = next(cache.glob("venvs/*/bin/ninja")), next(cache.glob("builds/*/build"))
+        row["steps"] = simulation.read(ninja, build)
+    return row
+
+
+def _simulated(results: dict[str, Any]) -> Iterator[str]:
+    """What a build does before and after ninja counts with its real time."""
+    yield f"| Build | Longest step | {' | '.join(f'{n} cores' for n in _CORES)} |"
+    yield "| --- | --- |" + " --- |" * len(_CORES)
+    for name, row in results.items():
+        if steps := row.get("steps"):
+            times = [step["seconds"] for step in steps.values()]
+            rest = row["seconds"] - simulation.measured(steps)
+            cells = [duration(rest + simulation.seconds_on(count, steps)) for count in _CORES]
+            yield f"| {name} | {max(times) / sum(times):.1%} | {' | '.join(cells)} |"
 
 
 def _table(results: dict[str, Any]) -> Iterator[str]:
@@ -111,11 +130,11 @@ def main() -> None:
             ctx.reporter.note(f"timing {name}")
             if name == "upstream":
                 source = given.onednn and given.onednn.resolve()
-                results[name] = asdict(upstream.build(ctx, job, folder / name, source, jobs))
+                results[name] = upstream.build(ctx, job, folder / name, source, jobs)
             else:
                 results[name] = _ours(ctx, folder, name, given.store or str(folder / "store"), jobs)
             record.write_text(json.dumps(results, indent=2), encoding="utf-8")
-    print(f"{ctx.host.cpu}, {jobs} cores", *_table(results), sep="\n")
+    print(f"{ctx.host.cpu}, {jobs} cores", *_table(results), "", *_simulated(results), sep="\n")
 
 
 if __name__ == "__main__":

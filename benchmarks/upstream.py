@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import shutil
+from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
-from benchmarks.meter import Reading, measure
+from benchmarks import simulation
+from benchmarks.meter import measure
 from vllm_forge import process
 from vllm_forge.backends import common
 from vllm_forge.backends.cpu import recipe
@@ -33,7 +36,9 @@ def _environment(ctx: Context, job: CpuJob, folder: Path) -> uv.Venv:
     return venv
 
 
-def build(ctx: Context, job: CpuJob, folder: Path, onednn: Path | None, jobs: int) -> Reading:
+def build(
+    ctx: Context, job: CpuJob, folder: Path, onednn: Path | None, jobs: int
+) -> dict[str, Any]:
     """Leaves its wheel in `folder`. Without `onednn`, upstream clones oneDNN while it is timed."""
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
@@ -62,6 +67,7 @@ def build(ctx: Context, job: CpuJob, folder: Path, onednn: Path | None, jobs: in
     }
     argv: process.Argv = [venv.python, "setup.py", "bdist_wheel", "--dist-dir", folder]
     reading = measure(argv, folder / "log", env, source)
+    steps = simulation.read(venv.bin / "ninja", next(source.glob("build/temp*")))
     for large in (source, venv.root):
         shutil.rmtree(large)
-    return reading
+    return asdict(reading) | {"steps": steps}

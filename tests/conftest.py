@@ -150,7 +150,7 @@ def build(context, warm_cache, tiny):
         download(ctx.store, source.file, source.sha256, lambda: url, lambda *_: None)
         asked = request.from_settings(ctx.settings, ctx.host)
         pins = asked.release.targets[asked.target.name].deps
-        steering = Steering(patches=(), batches=(("csrc/cpu/activation.cpp",),), deps=pins)
+        steering = Steering(patches=(), deps=pins)
         changes = {"source": source, "targets": {asked.target.name: steering}}
         asked = dataclasses.replace(asked, release=asked.release.model_copy(update=changes))
         return pipeline.build(ctx, CpuJob(ctx, asked))

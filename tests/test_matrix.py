@@ -1,5 +1,3 @@
-import dataclasses
-
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -70,12 +68,6 @@ def test_a_result_names_what_it_goes_without():
 def test_other_patches_give_another_version():
     versions = {planned(changes=c).version for c in ([], ["a"], ["b"], ["a", "b"], ["b", "a"])}
     assert len(versions) == 5
-
-
-def test_an_edited_file_leaves_its_batch():
-    whole = planned()
-    edited = dataclasses.replace(whole, edited=frozenset({whole.batches[0][0]}))
-    assert edited.batches == [whole.batches[0][1:], *whole.batches[1:]]
 
 
 def test_native_never_falls_back():

@@ -35,9 +35,7 @@ def test_our_patches_apply(warm, tmp_path, version):
     series = tree.series(
         [], sorted(names.union(*(s.patches for s in ascend.stacks() if s.stack.vllm == version)))
     )
-    named = {
-        name for s in release.targets.values() for b in (*s.batches, s.add_sources) for name in b
-    }
+    named = {name for steering in release.targets.values() for name in steering.add_sources}
     wanted = {"requirements/cpu.txt", *named, *(path for patch in series for path in patch.paths)}
     with tarfile.open(listing.fetch(warm, "vllm", release.source)) as tar:
         pattern = re.compile("|".join(map(fnmatch.translate, wanted)))

@@ -70,14 +70,8 @@ class Context:
         self.reporter.finished(name, stage.summary, self.timings[name])
 
     def check_cache_path(self) -> None:
-        """Before a build with CMake and ninja, which would fail late and blame the source."""
-        if found := _BREAKS_A_BUILD.search(path := str(self.store.root)):
-            what = repr(found[0]) if found[0].isascii() else "a name that is not UTF-8"
-            shown = os.fsencode(path).decode(errors="backslashreplace")
-            raise RequestError(
-                f"The path of the cache, {shown}, has {what}, which the build tools cannot take.",
-                f"Choose another folder with VLLM_FORGE_CACHE, or with `cache` in {FILE_NAME}.",
-            )
+        advice = f"Choose another folder with VLLM_FORGE_CACHE, or with `cache` in {FILE_NAME}."
+        check_build_path(self.store.root, "the cache", advice)
 
     def chose(self, option: str, value: object, why: str) -> None:
         """Say and record what an `auto` picked."""
@@ -99,6 +93,16 @@ class Context:
         if not child.ok:
             raise failure.error(f"{failure.message}\n{explain(child)}", failure.advice)
         return list(child.lines)
+
+
+def check_build_path(path: Path, owner: str, advice: str) -> None:
+    """Before a build with CMake and ninja, which would fail late and blame the source."""
+    if found := _BREAKS_A_BUILD.search(str(path)):
+        what = repr(found[0]) if found[0].isascii() else "a name that is not UTF-8"
+        shown = os.fsencode(path).decode(errors="backslashreplace")
+        raise RequestError(
+            f"The path of {owner}, {shown}, has {what}, which the build tools cannot take.", advice
+        )
 
 
 def blame_host(child: process.Child) -> None:

@@ -147,14 +147,14 @@ class Settings(BaseModel):
         f"{_SOURCES} audit matrix backtest doctor", "What to build for; `targets` lists them."
     )
     vllm: str | None = _option(
-        f"{_SOURCES} lock matrix backtest",
+        f"{_SOURCES} lock matrix backtest develop",
         "The vLLM release. A build defaults to the newest listed.",
     )
     source: str | None = _option(
-        f"{_SOURCES} smoke", "Your own vLLM source: a folder, an archive, or a git URL@REF."
+        f"{_SOURCES} smoke develop", "Your own vLLM source: a folder, an archive, or a git URL@REF."
     )
     isa: str | None = _option(
-        f"{_BUILDS} matrix backtest",
+        f"{_BUILDS} matrix backtest develop",
         "A kernel variant, a CPU by name, or `native` for this one.",
         backend="cpu",
     )
@@ -165,16 +165,26 @@ class Settings(BaseModel):
         f"{_BUILDS} smoke", "The glibc of the hosts that the lock is for, such as 2.28."
     )
     onednn: str = _option(
-        _BUILDS, "On Arm, where oneDNN comes from: auto, source or none.", "auto", backend="cpu"
+        f"{_BUILDS} develop",
+        "On Arm, where oneDNN comes from: auto, source or none.",
+        "auto",
+        backend="cpu",
     )
     tuning: Literal["auto", "on", "off"] = _option(
-        _BUILDS,
+        f"{_BUILDS} develop",
         "Our faster CPU kernels: auto for those that fit the source, on for all, or off.",
         "auto",
         backend="cpu",
     )
+    build_type: Literal["release", "debug", "asan"] = _option(
+        "develop",
+        "release, debug for symbols, or asan for AddressSanitizer too. Default: release.",
+        "release",
+    )
     dep: tuple[str, ...] = _option(
-        _SOURCES, "NAME=PATH: a library's source, as a folder or an archive. Repeatable.", ()
+        f"{_SOURCES} develop",
+        "NAME=PATH: a library's source, as a folder or an archive. Repeatable.",
+        (),
     )
     kernels: Literal["auto", "source", "prebuilt"] = _option(
         _BUILDS,
@@ -198,9 +208,13 @@ class Settings(BaseModel):
         "On Ascend, the CANN version to build for, or the folder of one.",
         backend="ascend",
     )
-    python: str | None = _option(f"{_SOURCES} smoke", "The Python to build, lock and test with.")
+    python: str | None = _option(
+        f"{_SOURCES} smoke develop", "The Python to build, lock and test with."
+    )
     env: Literal["auto", Provider] = _option(
-        f"{_CHECKS} install", "Where that Python comes from: auto, pyenv, conda or system.", "auto"
+        f"{_CHECKS} install develop",
+        "Where that Python comes from: auto, pyenv, conda or system.",
+        "auto",
     )
     patch: tuple[UserPath, ...] = _option(
         _SOURCES, "A patch, or a folder of them, to apply to the source. Repeatable.", ()
@@ -236,14 +250,15 @@ class Settings(BaseModel):
         _CHECKS, "Run the checks under QEMU as this CPU model.", backend="cpu"
     )
     jobs: PositiveInt | None = _option(
-        "plan build", "The most compilers at once. Default: what the cores and memory allow."
+        "plan build develop",
+        "The most compilers at once. Default: what the cores and memory allow.",
     )
     mirror: Literal["tuna", "aliyun", "huawei"] | None = _option(
-        f"{_SOURCES} {_MODELS} lock smoke doctor install image newer backtest",
+        f"{_SOURCES} {_MODELS} lock smoke doctor install image newer backtest develop",
         "Download from mirrors in China: tuna, aliyun or huawei.",
     )
     offline: bool = _option(
-        f"{_CHECKS} {_MODELS} doctor install",
+        f"{_CHECKS} {_MODELS} doctor install develop",
         "Never use the network; take all from the cache.",
         False,
     )
@@ -256,7 +271,9 @@ class Settings(BaseModel):
         Path("dist"),
     )
     prefix: UserPath = _option(
-        f"{_MODELS} install", "The environment that serves. Default: vllm-env.", Path("vllm-env")
+        f"{_MODELS} install develop",
+        "The environment that runs vLLM. Default: vllm-env.",
+        Path("vllm-env"),
     )
     other_host: bool = _option(
         "install", "Install for another machine: do not check this one's CPU or NPU.", False

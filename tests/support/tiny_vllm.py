@@ -136,6 +136,56 @@ FILES = {
     "vllm/model_executor/kernels/linear/int8/cpu.py": INT8,
     "vllm/tuning.json": "{}\n",
 }
+SPLIT_ATTENTION = {
+    "csrc/cpu/generate_cpu_attn_dispatch.py": (
+        "# CPU_ATTN_DISPATCH(HEAD_DIM, ISA_TYPE, KV_CACHE_IDX, ...)\n"
+    ),
+    "csrc/cpu/dispatch.h": """
+#pragma once
+#include <cstdint>
+#include <type_traits>
+namespace at { using ScalarType = int; }
+namespace c10 { struct BFloat16 { short bits; }; struct Float8_e5m2; }
+#define TORCH_CHECK(...) __builtin_trap()
+namespace cpu_attention {
+enum class ISA { VEC, VEC16 };
+struct AttentionInput { int* answer; };
+template <ISA isa, class T, int size> struct Impl {
+  using kv_cache_t = T;
+  static constexpr ISA ISAType = isa;
+  static constexpr int answer = size * sizeof(T) + int(isa);
+};
+template <class Kernel> struct AttentionMainLoop {
+  void operator()(const AttentionInput* input) { *input->answer = Kernel::answer; }
+};
+}
+#define TYPE(GIVEN, NUMBER, T, ...) if (GIVEN == NUMBER) { using scalar_t = T; __VA_ARGS__(); }
+#define VLLM_DISPATCH_FLOATING_TYPES(GIVEN, NAME, ...) TYPE(GIVEN, 0, float, __VA_ARGS__) \\
+  TYPE(GIVEN, 1, short, __VA_ARGS__) TYPE(GIVEN, 2, c10::BFloat16, __VA_ARGS__)
+#define DISPATCH_WITH_DOUBLE(GIVEN, NAME, ...) TYPE(GIVEN, 3, double, __VA_ARGS__) \\
+  VLLM_DISPATCH_FLOATING_TYPES(GIVEN, NAME, __VA_ARGS__)
+#define KERNEL(SIZE, KIND, ...) { \\
+  using attn_impl = cpu_attention::Impl<cpu_attention::ISA::KIND, scalar_t, SIZE>; __VA_ARGS__(); }
+#define CPU_ATTN_DISPATCH(SIZE, KIND, CACHE, ...) \\
+  if (SIZE == 32) KERNEL(32, VEC, __VA_ARGS__) else KERNEL(64, VEC16, __VA_ARGS__)
+""",
+    "csrc/cpu/cpu_attn.cpp": """
+// before
+#include "cpu_attn_dispatch_generated.h"
+extern "C" int attention(int type, int size, int isa) {
+  int answer = 0;
+  cpu_attention::AttentionInput input{&answer};
+  VLLM_DISPATCH_FLOATING_TYPES(type, "attention", [&] {
+    CPU_ATTN_DISPATCH(size, isa, 0, [&] {
+      cpu_attention::AttentionMainLoop<attn_impl> loop;
+      loop(&input);
+    });
+  });
+  return answer;
+}
+""",
+}
+"""Attention in the shape of vLLM's own. CMake has to generate a header that includes dispatch.h."""
 _NAMING_ITS_FILE = "int %s(void) { const char* volatile file = __FILE__; return file ? %d : 0; }\n"
 ACL = {
     "CMakeLists.txt": """

@@ -13,8 +13,7 @@
 #   FORGE_KERNELS     the kernel targets to build, the least demanding first
 #   FORGE_KERNEL_FLAGS   the flags that each must have, for tools/check_flags.py
 #   FORGE_ADD_SOURCES, FORGE_ADD_DEFINES   what this release needs on top of upstream's lists
-#   FORGE_SLOW        sources to start first, the longest first
-#   FORGE_BATCHES     groups of sources to compile as one file, with commas inside a group
+#   FORGE_COMPILE_OPTIONS, FORGE_LINK_OPTIONS   what `develop` adds to the kernel targets
 #   FORGE_TUNING_<target>, FORGE_FLAGS_<target>   our additions to a kernel target, and their flags
 
 if(NOT PROJECT_IS_TOP_LEVEL)
@@ -67,6 +66,7 @@ if(CMAKE_SYSTEM_PROCESSOR STREQUAL "aarch64")
   forge_replace_acl()
 endif()
 
+include("${CMAKE_CURRENT_LIST_DIR}/steps.cmake")
 include("${CMAKE_CURRENT_LIST_DIR}/paths.cmake")
 forge_rename("${CMAKE_SOURCE_DIR}" vllm)
 forge_rename("${FORGE_RECIPE}" recipe)
@@ -132,33 +132,30 @@ function(forge_copy_headers from to)
   endforeach()
 endfunction()
 
-# Among jobs that are ready, ninja starts the one listed first.
-function(forge_order_sources target)
-  get_target_property(sources ${target} SOURCES)
+function(forge_add_sources target)
   foreach(source IN LISTS FORGE_ADD_SOURCES)
     if(NOT EXISTS "${CMAKE_SOURCE_DIR}/${source}")
       forge_fail(add-sources "the source has no ${source}")
     endif()
-    list(APPEND sources "${source}")
+    set_property(TARGET ${target} APPEND PROPERTY SOURCES "${source}")
   endforeach()
-  set(first "")
-  foreach(source IN LISTS FORGE_SLOW)
-    if(source IN_LIST sources)
-      list(APPEND first "${source}")
-    endif()
-  endforeach()
-  list(PREPEND sources ${first})
-  list(REMOVE_DUPLICATES sources)
-  set_target_properties(${target} PROPERTIES SOURCES "${sources}")
 endfunction()
 
-function(forge_group_sources)
-  set(number 0)
-  foreach(batch IN LISTS FORGE_BATCHES)
-    math(EXPR number "${number} + 1")
-    string(REPLACE "," ";" sources "${batch}")
-    set_source_files_properties(${sources} PROPERTIES UNITY_GROUP "batch${number}")
-  endforeach()
+# Upstream compiles this one file in a target of its own, which reads all of torch's headers again.
+# In the kernel targets it has their precompiled header. Nothing is lost if upstream changes that.
+function(forge_absorb_onednn_helper)
+  if(NOT TARGET dnnl_ext OR NOT FORGE_ONEDNN STREQUAL "prebuilt")
+    return()
+  endif()
+  get_target_property(sources dnnl_ext SOURCES)
+  get_target_property(defines dnnl_ext COMPILE_DEFINITIONS)
+  if(sources STREQUAL "csrc/cpu/dnnl_helper.cpp" AND NOT defines)
+    forge_write_step(empty dnnl_ext empty.cpp "")
+    set_target_properties(dnnl_ext PROPERTIES SOURCES "${empty}")
+    foreach(target IN LISTS FORGE_KERNELS)
+      set_property(TARGET ${target} APPEND PROPERTY SOURCES "${sources}")
+    endforeach()
+  endif()
 endfunction()
 
 # By file, so that another oneDNN recompiles only the files that use it.
@@ -215,22 +212,28 @@ function(forge_adjust)
   forge_choose_onednn()
   forge_keep_generated_date()
   forge_copy_python_headers()
-  forge_group_sources()
-  add_custom_target(forge_flags VERBATIM COMMAND
-    "${VLLM_PYTHON_EXECUTABLE}" "${FORGE_RECIPE}/tools/check_flags.py"
-    "${CMAKE_CXX_COMPILER}" "${CMAKE_BINARY_DIR}/compile_commands.json" "${FORGE_KERNEL_FLAGS}")
+  add_custom_command(OUTPUT flags-checked VERBATIM
+    COMMAND "${VLLM_PYTHON_EXECUTABLE}" "${FORGE_RECIPE}/tools/check_flags.py"
+            "${CMAKE_CXX_COMPILER}" "${CMAKE_BINARY_DIR}/compile_commands.json" "${FORGE_KERNEL_FLAGS}"
+    COMMAND "${CMAKE_COMMAND}" -E touch flags-checked
+    DEPENDS "${CMAKE_BINARY_DIR}/CMakeCache.txt" "${CMAKE_BINARY_DIR}/compile_commands.json")
+  add_custom_target(forge_flags DEPENDS flags-checked)
   foreach(target IN LISTS FORGE_KERNELS)
     if(NOT TARGET ${target})
       forge_fail(kernel-targets "vLLM's CMake files define no target ${target}")
     endif()
+  endforeach()
+  forge_absorb_onednn_helper()
+  foreach(target IN LISTS FORGE_KERNELS)
     add_dependencies(${target} forge_flags)
-    forge_order_sources(${target})
+    forge_add_sources(${target})
     forge_drop_openblas(${target})
     forge_tune(${target})
     target_compile_definitions(${target} PRIVATE ${FORGE_ADD_DEFINES})
     target_precompile_headers(${target} PRIVATE <torch/all.h>)
-    set_target_properties(${target} PROPERTIES
-      UNITY_BUILD ON UNITY_BUILD_MODE GROUP UNITY_BUILD_RELOCATABLE ON)
+    target_compile_options(${target} PRIVATE ${FORGE_COMPILE_OPTIONS})
+    target_link_options(${target} PRIVATE ${FORGE_LINK_OPTIONS})
+    forge_arrange_steps(${target})
   endforeach()
 endfunction()
 

@@ -165,6 +165,10 @@ class Backend(ABC):
     def shipment(self, ctx: Context, inputs: Inputs) -> Shipment:
         self._lacks("bundle")
 
+    def develop(self, ctx: Context) -> dict[str, Any]:
+        """Make or renew an environment that runs vLLM from the checkout in --source."""
+        self._lacks("develop")
+
     def container(self, ctx: Context) -> dict[str, Any]:
         self._lacks("containerfile")
 

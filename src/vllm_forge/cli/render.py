@@ -140,6 +140,15 @@ def install(result: Result) -> Iterator[str]:
     yield f"{prefix} has {held}. Next: vllm-forge serve MODEL --prefix {prefix}"
 
 
+def develop(result: Result) -> Iterator[str]:
+    yield _row(
+        "vLLM", f"{result['version']}, {result['build_type']}, from {_near(result['source'])}"
+    )
+    yield _row("clangd", _near(result["compile_commands"]))
+    variables = (f"{name}={shlex.quote(text)}" for name, text in result["variables"].items())
+    yield _row("run", " ".join([*variables, shlex.quote(_near(result["python"]))]))
+
+
 def _gib(size: int) -> str:
     return f"{size / (1 << 30):,.2f} GiB"
 

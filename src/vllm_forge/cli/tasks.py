@@ -38,6 +38,10 @@ TASKS = {
     "build": Task(
         "Build a wheel from source, and publish it once it has passed its checks.", "build"
     ),
+    "develop": Task(
+        "Make an environment that runs vLLM from your checkout, and compile what you have edited.",
+        "develop",
+    ),
     "bundle": Task(
         "Write one archive with all that a build needs on a machine without a network.", "bundle"
     ),

@@ -51,7 +51,12 @@ def _remove_rpath(prefix: Path) -> None:
 
 def prepare(ctx: Context, platform: Platform, outside: Path | None = None) -> Toolchain:
     lock = catalog.conda_lock(platform.toolchains[ctx.host.arch])
-    prefix = conda.prefix(ctx, lock, "toolchain", _remove_rpath, outside)
+    return at(ctx, platform, conda.prefix(ctx, lock, "toolchain", _remove_rpath, outside))
+
+
+def at(ctx: Context, platform: Platform, prefix: Path) -> Toolchain:
+    """One that `prepare` has installed."""
+    lock = catalog.conda_lock(platform.toolchains[ctx.host.arch])
     return Toolchain(
         prefix=prefix,
         triplet=platform.compiler,

@@ -111,6 +111,23 @@ def _check_copies(origin: Source, tree: Path) -> None:
             )
 
 
+def change(
+    tree: Path, changes: Sequence[Patch], additions: Additions | None, release: str | None
+) -> None:
+    """`release` is written where an archive of vLLM has it and a checkout has not."""
+    if release:
+        stamp = f"__version__ = version = {release!r}\n"
+        stamp += f"__version_tuple__ = version_tuple = {Version(release).release}\n"
+        (tree / "vllm/_version.py").write_text(stamp, encoding="utf-8")
+    steps = [(Path(patch.name).stem, partial(apply, patch)) for patch in changes]
+    for name, step in steps + ([(additions.name, additions.add_to)] if additions else []):
+        try:
+            step(tree)
+        except NotFound as error:
+            own = bool(release) or any(patch.origin == "user" for patch in changes)
+            raise step_failed(name, str(error), own_source=own) from error
+
+
 def prepare(
     ctx: Context,
     origin: Source,
@@ -118,21 +135,11 @@ def prepare(
     additions: Additions | None = None,
     release: str | None = None,
 ) -> Source:
-    """`release` is written where an archive of vLLM has it and a checkout has not."""
+    """A copy of `origin`, after `change`."""
 
     def make(folder: Path) -> None:
         sync(unpacked(ctx, origin), folder / "tree")
-        if release:
-            stamp = f"__version__ = version = {release!r}\n"
-            stamp += f"__version_tuple__ = version_tuple = {Version(release).release}\n"
-            (folder / "tree/vllm/_version.py").write_text(stamp, encoding="utf-8")
-        steps = [(Path(patch.name).stem, partial(apply, patch)) for patch in changes]
-        for name, step in steps + ([(additions.name, additions.add_to)] if additions else []):
-            try:
-                step(folder / "tree")
-            except NotFound as error:
-                own = bool(release) or any(patch.origin == "user" for patch in changes)
-                raise step_failed(name, str(error), own_source=own) from error
+        change(folder / "tree", changes, additions, release)
         _check_copies(origin, folder / "tree")
         snapshot.copy_linked_folders(ctx, folder / "tree", "the patched source")
 

@@ -101,6 +101,11 @@ class CpuBackend(Backend):
     def job(self, ctx: Context) -> CpuJob:
         return CpuJob(ctx, request.from_settings(ctx.settings, ctx.host))
 
+    def develop(self, ctx: Context) -> dict[str, Any]:
+        from vllm_forge.backends.cpu.develop import task
+
+        return task.develop(ctx)
+
     def plan_rows(self, plan: dict[str, Any]) -> Rows:
         yield "variants", ", ".join(plan["variants"])
         yield "onednn", plan["onednn"]

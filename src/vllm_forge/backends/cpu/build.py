@@ -24,6 +24,7 @@ from vllm_forge.backends.cpu import (
 )
 from vllm_forge.backends.cpu.audit import VARIANTS_FILE, CpuAudit
 from vllm_forge.backends.cpu.checks import run_checks
+from vllm_forge.backends.cpu.failures import TuningDoesNotCompile
 from vllm_forge.backends.cpu.inputs import BuildInputs
 from vllm_forge.backends.protocol import Build, Sources
 from vllm_forge.context import Context
@@ -104,7 +105,7 @@ class CpuBuild(Build):
         plan = self._inputs.plan
         try:
             wheel = self._run_cmake()
-        except compile.TuningDoesNotCompile as error:
+        except TuningDoesNotCompile as error:
             tuning.announce(self._ctx, error.left_out)
             self._ctx.log.mark_recovered()
             fewer = plan.with_tuning(plan.tuning.without(error.left_out))

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import json
-import re
 import shlex
 import shutil
+from collections.abc import Collection
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -13,25 +14,44 @@ import tomli_w
 
 from vllm_forge import data
 from vllm_forge.backends import common, upstream
-from vllm_forge.backends.cpu import ninja, project, recipe, reuse, tuning
+from vllm_forge.backends.cpu import ninja, project, recipe, reuse, steps
+from vllm_forge.backends.cpu.failures import Heed, StepsDoNotCompile
 from vllm_forge.backends.cpu.plan import CpuPlan
 from vllm_forge.context import Context, Failure
-from vllm_forge.errors import BuildError, step_failed
+from vllm_forge.errors import BuildError
 from vllm_forge.sources.tree import Source
 from vllm_forge.wheels.manifest import VariantBuilt
 
 _COMMANDS = "compile_commands.json"
-_REWRITTEN = ("CMakeFiles/*.dir/*", "python/*")
+_REWRITTEN = ("CMakeFiles/*.dir/*", "python/*", "steps/*")
 """CMake writes these on every run, if their text has changed. Kept, they keep their dates."""
-_FAILED_STEP = re.compile(r"^vllm-forge step ([\w-]+) failed: (.*)")
-"""As recipes/cpu/cmake prints it."""
 
 
-class TuningDoesNotCompile(Exception):
-    """The compiler's errors are in the files of these additions."""
+def variables(plan: CpuPlan) -> dict[str, str]:
+    return {
+        "PYTHONPATH": str(data.RECIPES / "torch_stub"),
+        "PYTHONDONTWRITEBYTECODE": "1",
+        "_PYTHON_HOST_PLATFORM": f"linux-{plan.platform.arch}",
+        "GIT_ALLOW_PROTOCOL": "none",  # or a configure that escaped our steps would clone
+    }
 
-    def __init__(self, names: list[str]) -> None:
-        self.left_out = dict.fromkeys(names, "it does not compile with this source")
+
+def _derived(ctx: Context, source: Source) -> steps.Steps:
+    def make(out: Path) -> None:
+        (out / "steps.json").write_text(json.dumps(asdict(steps.derive(source.path))), "utf-8")
+
+    kept = json.loads((ctx.store.entry("steps", source.key, make) / "steps.json").read_bytes())
+    return steps.Steps(**kept | {"files": tuple(map(tuple, kept["files"]))})
+
+
+def _announce(ctx: Context, planned: steps.Steps, failed: Collection[str]) -> None:
+    for first, *others in (step for step in planned.files if step[0] in failed):
+        names = ", ".join(Path(name).name for name in (first, *others))
+        ctx.reporter.warn(
+            steps.COMPILED_WHOLE
+            if first == steps.ATTENTION
+            else f"these files did not compile as a batch, so each is compiled alone: {names}"
+        )
 
 
 def wheel(
@@ -49,43 +69,38 @@ def wheel(
     if plan.target.one_variant_a_wheel:
         place.append(plan.variants[0].name)
     folder = ctx.store.place("builds", place)
-    settings = project.pyproject(plan, table, folder, places, configure_only)
-    variables = {
-        "PYTHONPATH": str(data.RECIPES / "torch_stub"),
-        "PYTHONDONTWRITEBYTECODE": "1",
-        "_PYTHON_HOST_PLATFORM": f"linux-{plan.platform.arch}",
-        "GIT_ALLOW_PROTOCOL": "none",  # or a configure that escaped our steps would clone
-    }
     advice = f"Delete {folder} and run again. If that fails too, report it with the log."
     if plan.own_source:
         advice = "Correct your source or patch and run again; finished files are kept."
     failure = Failure(BuildError, "vLLM did not compile.", advice)
+    planned = _derived(ctx, source).apart(plan.edited)  # an edited file may well change again
 
-    failed_steps: list[tuple[str, str]] = []
+    def settings(chosen: steps.Steps) -> dict[str, Any]:
+        return project.pyproject(plan, table, folder, places, chosen, configure_only)
 
-    blamed: list[str] = []
-
-    def heed_steps(line: str) -> None:
-        failed_steps.extend(_FAILED_STEP.findall(line))
-        blamed.extend(name for name in tuning.blamed(line) if name in plan.tuning.applied)
-
-    def make(out: Path) -> None:
-        trees = {project.SOURCE: source.path, project.RECIPE: recipe.FOLDER}
+    def attempt(chosen: steps.Steps, out: Path) -> None:
+        trees, heed = {project.SOURCE: source.path, project.RECIPE: recipe.FOLDER}, Heed(plan)
         with reuse.build_folder(ctx, folder, trees, _REWRITTEN), builder.environment(ctx) as env:
             upstream.copy_licences(table, source, folder)
-            (folder / "pyproject.toml").write_text(tomli_w.dumps(settings), encoding="utf-8")
+            (folder / "pyproject.toml").write_text(tomli_w.dumps(settings(chosen)), "utf-8")
             argv = common.build_wheel(places.tools, out)
-            try:
-                builder.run(ctx, argv, failure, env | variables, folder, heed_steps)
-            except BuildError as error:
-                if failed_steps:
-                    raise step_failed(*failed_steps[0], own_source=plan.own_source) from error
-                if blamed:
-                    raise TuningDoesNotCompile(blamed) from error
-                raise
+            with heed.explaining():
+                builder.run(ctx, argv, failure, env | variables(plan), folder, heed)
             shutil.copy(folder / reuse.BUILD / _COMMANDS, out)
 
-    inputs = [source.key, settings]
+    def make(out: Path) -> None:
+        chosen = planned
+        while True:
+            try:
+                return attempt(chosen, out)
+            except StepsDoNotCompile as error:
+                if (simpler := chosen.without(error.names)) == chosen:
+                    raise error.cause from None
+                _announce(ctx, chosen, error.names)
+                ctx.log.mark_recovered()
+                chosen = simpler
+
+    inputs = [source.key, settings(planned)]
     return next(ctx.store.entry("compiled", inputs, make).glob("*.whl"))
 
 

@@ -12,7 +12,7 @@ from vllm_forge import data
 from vllm_forge.backends import common
 from vllm_forge.backends.cpu import metadata, request, schema
 from vllm_forge.backends.cpu.job import CpuJob
-from vllm_forge.backends.cpu.schema import CpuRelease, Steering
+from vllm_forge.backends.cpu.schema import CpuRelease
 from vllm_forge.context import Context
 from vllm_forge.envs import python
 from vllm_forge.matrix import catalog
@@ -20,12 +20,6 @@ from vllm_forge.settings import Settings
 
 _KEPT = {"vllm", "cache", "index_url", "conda_channel", "conda_fallback", "env", "offline"}
 """A user's target, patches or torch index must not shape what every user gets."""
-
-
-def _steering(own: Steering, nearest: Steering, source: Path) -> dict[str, Any]:
-    batches = ([name for name in batch if (source / name).is_file()] for batch in nearest.batches)
-    fitted = own.model_copy(update={"batches": tuple(map(tuple, filter(None, batches)))})
-    return fitted.model_dump(exclude_defaults=True)
 
 
 def lock(ctx: Context) -> dict[str, Any]:
@@ -44,9 +38,7 @@ def lock(ctx: Context) -> dict[str, Any]:
             stage.summary = f"{job.patch_count} patches apply"
         name = catalog.tested_lock("runtime", plan.release.version, plan.platform.arch).name
         texts[matrix / data.LOCKS.name / name] = made.lock
-        steerings[target.name] = _steering(
-            plan.steering, asked.release.targets[target.name], source.path
-        )
+        steerings[target.name] = plan.steering.model_dump(exclude_defaults=True)
 
     release, file = plan.release, job.inputs.origin.archive
     listed = next((r for r in catalog.releases(CpuRelease) if r.version == release.version), None)

@@ -43,12 +43,6 @@ class CpuPlan:
         return self.release.targets[self.target.name]
 
     @property
-    def batches(self) -> list[list[str]]:
-        """An edited file is compiled alone: it may clash with the others, and may change again."""
-        kept = ([f for f in batch if f not in self.edited] for batch in self.steering.batches)
-        return [batch for batch in kept if batch]
-
-    @property
     def left_out(self) -> dict[str, str]:
         """Each part that the result goes without, and what is lost with it."""
         names = [*self.target.lacks, *self.release.too_new_for(self.platform.lock_glibc)]

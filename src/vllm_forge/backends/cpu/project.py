@@ -10,6 +10,7 @@ from typing import Any
 
 from vllm_forge.backends.cpu import recipe, reuse, tuning
 from vllm_forge.backends.cpu.plan import CpuPlan
+from vllm_forge.backends.cpu.steps import Steps
 from vllm_forge.envs.toolchain import Toolchain
 from vllm_forge.envs.uv import Venv
 
@@ -39,7 +40,7 @@ class Places:
     deps: Mapping[str, Path]
 
 
-def _cmake_defines(plan: CpuPlan, folder: Path, places: Places) -> dict[str, str]:
+def cmake_defines(plan: CpuPlan, folder: Path, places: Places, steps: Steps) -> dict[str, str]:
     settings, cmake, toolchain = recipe.load(), folder / RECIPE / "cmake", places.toolchain
     kernels = {
         variant.module: [
@@ -74,8 +75,12 @@ def _cmake_defines(plan: CpuPlan, folder: Path, places: Places) -> dict[str, str
         "FORGE_KERNEL_FLAGS": json.dumps(kernels),
         "FORGE_ADD_SOURCES": ";".join(plan.steering.add_sources),
         "FORGE_ADD_DEFINES": ";".join(plan.steering.add_defines),
-        "FORGE_SLOW": ";".join(settings.slow_sources),
-        "FORGE_BATCHES": ";".join(",".join(batch) for batch in plan.batches),
+        "FORGE_AMX_NEEDS_BFLOAT16": int(steps.amx_needs_bfloat16),
+        "FORGE_STEPS": ";".join(map(",".join, steps.files)),
+        **{
+            f"FORGE_ATTENTION_PARTS_{each.module}": each.attention_parts * steps.splits_attention
+            for each in plan.variants
+        },
         **tuning.cmake_defines(plan.variants),
     }
     if places.python_headers:
@@ -84,7 +89,12 @@ def _cmake_defines(plan: CpuPlan, folder: Path, places: Places) -> dict[str, str
 
 
 def pyproject(
-    plan: CpuPlan, table: dict[str, Any], folder: Path, places: Places, configure_only: bool
+    plan: CpuPlan,
+    table: dict[str, Any],
+    folder: Path,
+    places: Places,
+    steps: Steps,
+    configure_only: bool,
 ) -> dict[str, Any]:
     built = [_FLAG_CHECK] if configure_only else modules(plan, places.source)
     return {
@@ -99,7 +109,7 @@ def pyproject(
                 "cmake": {
                     "source-dir": SOURCE,
                     "build-type": "Release",
-                    "define": _cmake_defines(plan, folder, places),
+                    "define": cmake_defines(plan, folder, places, steps),
                 },
                 "build": {"targets": built},
                 "install": {

@@ -40,6 +40,10 @@ class Probes(Data):
         """The named probes that answer no in a variant with these features."""
         return [name for name, needed in self.features.items() if needed not in ("", *features)]
 
+    def may_be_in(self, code: bytes) -> bool:
+        """As `mention`, but many times quicker, and true for more."""
+        return any(word.encode() in code for word in ("_supported", "get_capab", *self.features))
+
     @property
     def mention(self) -> re.Pattern[str]:
         """Code that does not match it has no probe."""
@@ -53,7 +57,7 @@ class Recipe(DataFile):
     helper_modules: tuple[str, ...]
     cxx_flags: tuple[str, ...]
     job_memory_mib: int
-    slow_sources: tuple[str, ...]
+    build_types: dict[str, tuple[str, ...]]
     requirements: RequirementRules
     probes: Probes
     bundled: dict[str, Bundled]

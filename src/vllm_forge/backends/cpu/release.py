@@ -60,9 +60,8 @@ def identify(ctx: Context, request: CpuRequest) -> tuple[CpuRelease, Origin]:
     ctx.chose("recipe", nearest.version, why)
     borrowed = nearest.targets[target.name]
     ours = tuple(name for name in borrowed.patches if tree.covers(name, version))
-    # Which files can be compiled as one is known only of the listed source itself.
     steering = borrowed.model_copy(
-        update={"patches": ours, "batches": (), "companions": _companions(source, target)}
+        update={"patches": ours, "companions": _companions(source, target)}
     )
     changes = {"version": str(version), "torch": torch, "targets": {target.name: steering}}
     is_its_own = version == Version(nearest.version)

@@ -20,7 +20,7 @@ from vllm_forge.store.sync import sync
 BUILD = "build"
 _JOURNAL = "objects.txt"
 _RECORDS = (".ninja_log", ".ninja_deps")
-_GENERATED = ("csrc/cpu/cpu_attn_dispatch_generated.h",)
+GENERATED = ("csrc/cpu/cpu_attn_dispatch_generated.h",)
 """hooks.cmake keeps this only if the build writes the same text again."""
 _COMPILED = re.compile(r"\[\d+/\d+\] Building \w+ object (.+)|FAILED: (?:\[code=\d+\] )?(.+?) *")
 
@@ -79,5 +79,5 @@ def build_folder(
             (folder / place).mkdir(parents=True, exist_ok=True)
         _clear(folder, trees, rewritten)
         for place, source in trees.items():
-            sync(source, folder / place, _GENERATED)
+            sync(source, folder / place, GENERATED)
         yield

@@ -31,6 +31,8 @@ class Variant(Data):
     """The `compiler_flags` of the releases before each of these, the oldest first."""
     held_to: dict[str, str] = {}
     """Variables that keep oneDNN and torch on a better CPU to the instructions of this variant."""
+    attention_parts: int = 3
+    """The steps that its attention is compiled in. See forge/attention_part.h."""
     companions: tuple[Variant, ...] = ()
     """Better libraries for some of its CPUs. They go in its wheel if the release has them."""
     tuning: tuple[str, ...] = ()
@@ -80,7 +82,6 @@ class Steering(Data):
     """The companion variants that its source has."""
     add_sources: tuple[str, ...] = ()
     add_defines: tuple[str, ...] = ()
-    batches: tuple[tuple[str, ...], ...] = ()
     deps: dict[str, GitPin] = {}
 
 

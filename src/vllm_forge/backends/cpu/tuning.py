@@ -81,7 +81,7 @@ def compiler_flags(variant: Variant) -> list[str]:
 
 
 def cmake_defines(variants: Iterable[Variant]) -> dict[str, str]:
-    """For recipes/cpu/cmake/tuning.cmake."""
+    """For recipes/cpu/cmake/hooks.cmake."""
     return {
         f"FORGE_{kind}_{variant.module}": ";".join(words)
         for variant in variants
@@ -121,11 +121,25 @@ def _check(row: Addition, source: Path) -> None:
         raise NotFound(f"{old.name} in {old.file} is not the code that it replaces")
 
 
+def paths(names: Iterable[str]) -> set[str]:
+    """The files of a source that these additions read or change."""
+    found: set[str] = set()
+    for name in names:
+        row = table()[name]
+        found.update(row.needs, [row.replaces.file] if row.replaces else ())
+        found.update(path for change in _changes(name) for path in change.paths)
+    return found
+
+
+def _changes(name: str) -> list[tree.Patch]:
+    named: list[tree.Patch] = [edits.read(path) for path in (FOLDER / name).glob("edits.toml")]
+    return named + [patches.read(path, "forge") for path in sorted((FOLDER / name).glob("*.patch"))]
+
+
 def _attach(name: str, source: Path) -> None:
     """All of it, or nothing."""
     _check(table()[name], source)
-    changes: list[tree.Patch] = [edits.read(path) for path in (FOLDER / name).glob("edits.toml")]
-    changes += [patches.read(path, "forge") for path in sorted((FOLDER / name).glob("*.patch"))]
+    changes = _changes(name)
     touched = (source / path for change in changes for path in change.paths)
     before = {path: path.read_bytes() for path in touched if path.is_file()}
     try:

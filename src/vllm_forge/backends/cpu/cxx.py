@@ -1,0 +1,102 @@
+"""The names in a C++ file, read without a compiler. Both sides of every #if count."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+_COMMENT_OR_TEXT = re.compile(
+    r"""//[^\n]*|/\*.*?(?:\*/|\Z)|R"(\w*)\(.*?(?:\)\1"|\Z)|"(?:\\.|[^"\\\n])*"?"""
+    r"""|\b\d[\w.']*|'(?:\\.|[^'\\\n])*'?""",
+    re.DOTALL,
+)
+_DIRECTIVE = re.compile(r"^[ \t]*#[ \t]*(\w*)[ \t]*(.*)", re.MULTILINE)
+_SPREADS = re.compile(
+    r"^undef|^pragma (?:pack|GCC +(?:optimize|target|visibility))"
+    r"|^define \w+\b(?!\()(?s:.*)^include",
+    re.MULTILINE,
+)
+"""In a file's directives. The last is a switch for a header, which another file may have read."""
+_TOKEN = re.compile(r"\w+|::|\S")
+_WORD = re.compile(r"\b[A-Za-z_]\w*")
+_TYPE_KEYWORDS = {"struct", "class", "union", "enum"}
+_KEYWORDS = _TYPE_KEYWORDS | {
+    *("alignas", "__attribute__", "const", "decltype", "final", "noexcept", "operator"),
+    *("override", "requires", "sizeof", "static_assert", "void"),
+}
+
+
+@dataclass(frozen=True)
+class Outline:
+    code: str
+    """Without its comments."""
+    words: frozenset[str]
+    declared: frozenset[str]
+    """Outside of any function or class."""
+    macros: frozenset[str]
+    includes: tuple[str, ...]
+    """Those in quotes."""
+    is_contained: bool
+    """Whether only `declared` and `macros` can change the meaning of the code that follows it."""
+
+
+def _statements(tokens: Sequence[str]) -> Iterator[list[str]]:
+    """Those at the level of a namespace, with nothing inside their brackets.
+
+    The last is not empty if a bracket has stayed open.
+    """
+    depth, statement = 0, list[str]()
+    for token in tokens:
+        if depth:
+            depth += (token in "({[") - (token in ")}]")
+            if not depth and token == "}":
+                yield statement
+                statement = []
+        elif token == "{" and ("namespace" in statement or statement == ["extern"]):
+            statement = []
+        elif token in ";}":
+            yield [*statement, ";"]
+            statement = []
+        else:
+            statement.append(token)
+            depth = int(token in "({[")
+    yield statement if depth else []
+
+
+def _declared(statement: Sequence[str]) -> Iterator[str]:
+    angles = 0
+    for before, token, after in zip(["", *statement], statement, statement[1:], strict=False):
+        angles += (token == "<") - (token == ">")
+        if angles or before == "::" or after == "::":
+            continue
+        if token in "=:":
+            return
+        is_named_here = before in _TYPE_KEYWORDS or after in "({[=;,"
+        if is_named_here and token.isidentifier() and token not in _KEYWORDS:
+            yield token
+
+
+def outline(text: str) -> Outline:
+    def keep_texts(found: re.Match[str]) -> str:
+        return " " if found[0].startswith(("/", 'R"')) else found[0]
+
+    code = _COMMENT_OR_TEXT.sub(keep_texts, re.sub(r"\\\r?\n", "", text))
+    directives = _DIRECTIVE.findall(code)
+    bare = _COMMENT_OR_TEXT.sub(" ", code)
+    *statements, unclosed = _statements(_TOKEN.findall(_DIRECTIVE.sub("", bare)))
+    macros = {
+        name for kind, rest in directives if kind == "define" for name in _WORD.findall(rest)[:1]
+    }
+    includes = (re.match(r'"(.+?)"', rest) for kind, rest in directives if kind == "include")
+    spreads = _SPREADS.search("\n".join(map(" ".join, directives))) or any(
+        each[:2] == ["using", "namespace"] for each in statements
+    )
+    return Outline(
+        code=code,
+        words=frozenset(_WORD.findall(bare)),
+        declared=frozenset(name for each in statements for name in _declared(each)),
+        macros=frozenset(macros),
+        includes=tuple(found[1] for found in includes if found),
+        is_contained=not (spreads or unclosed),
+    )

@@ -1,0 +1,1 @@
+"""An environment in which vLLM runs from a checkout that the user edits."""

@@ -1,0 +1,130 @@
+"""Fill the prefix with Python, the dependencies, the compiler, and a vLLM that is only a hook."""
+
+from __future__ import annotations
+
+import shutil
+import sys
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from vllm_forge import process
+from vllm_forge.backends import common, upstream
+from vllm_forge.backends.cpu import deps, libraries, metadata, ninja, recipe, request
+from vllm_forge.backends.cpu.develop import hook
+from vllm_forge.backends.cpu.develop.state import State
+from vllm_forge.backends.cpu.job import CpuJob
+from vllm_forge.context import Context, Failure
+from vllm_forge.envs import ccache, python, records, toolchain, uv
+from vllm_forge.errors import BuildError, HostError, RequestError
+from vllm_forge.matrix import catalog
+from vllm_forge.serving import filling
+from vllm_forge.serving.packages import Packages
+from vllm_forge.sources.tree import Source
+from vllm_forge.store import files
+from vllm_forge.store.digest import file_sha256, toolkit_sha256, value_sha256
+from vllm_forge.store.sync import sync
+
+LIBRARIES = "libraries"
+_HOOK = "forge_develop"
+_DESCRIBING = ("setup.py", "pyproject.toml", "PKG-INFO", "requirements/*.txt")
+"""An edit to one of these can change vLLM's dependencies, commands or release."""
+_SHAPING = {"vllm", "isa", "tuning", "onednn", "dep", "python", "env", "glibc", "torch_index"}
+
+
+def key(ctx: Context, checkout: Path) -> str:
+    """While it stays the same, so does the environment."""
+    paths = (path for pattern in _DESCRIBING for path in sorted(checkout.glob(pattern)))
+    options = ctx.settings.model_dump(include=_SHAPING | {"prefix"})
+    described = {str(path): file_sha256(path) for path in paths}
+    flags = sorted(ctx.host.flags)
+    return value_sha256([toolkit_sha256(), sys.executable, options, described, flags])
+
+
+def _packages(ctx: Context, wanted: Packages) -> uv.Venv:
+    venv = uv.Venv(ctx.settings.prefix)
+    if not filling.has_python(venv, wanted.python):
+        if others := sorted(venv.root.glob("lib/python*/site-packages/*.dist-info")):
+            held = others[0].parents[1].name.removeprefix("python")
+            if held != wanted.python:
+                raise RequestError(
+                    f"{venv.root} has Python {held}, not {wanted.python}.",
+                    f"Add --python {held}, or choose another --prefix.",
+                )
+        filling.create(ctx, wanted.python)
+    held_versions = {
+        name: records.version_of(info)
+        for name, info in records.installed(venv.site_packages).items()
+    }
+    lacking = [name for name, pin in wanted.pins.items() if held_versions.get(name) != pin.version]
+    filling.fill(ctx, venv, wanted, [], lacking)
+    return venv
+
+
+def _install_hook(
+    ctx: Context, venv: uv.Venv, tools: uv.Venv, table: dict[str, Any], source: Source
+) -> None:
+    """As a wheel with vLLM's metadata and commands, so that `pip uninstall vllm` removes it."""
+    failure = Failure(BuildError, "Could not install vLLM's metadata.", "See the log.")
+    held = {name: name for name in (f"{_HOOK}.py", f"{_HOOK}.pth")}
+    wheel = {"cmake": False, "packages": [], "force-include": held}
+    with ctx.store.scratch() as folder:
+        shutil.copyfile(hook.__file__, folder / f"{_HOOK}.py")
+        files.write(folder / f"{_HOOK}.pth", f"import {_HOOK}; {_HOOK}.install()\n")
+        settings = {"project": table, "tool": {"scikit-build": {"wheel": wheel}}}
+        files.write(folder / "pyproject.toml", tomli_w.dumps(settings))
+        upstream.copy_licences(table, source, folder)
+        ctx.run(common.build_wheel(tools, folder), failure, env=process.environment(), cwd=folder)
+        uv.install_wheel(ctx, venv.python, next(folder.glob("*.whl")), failure, ["--reinstall"])
+
+
+def _headers(ctx: Context, venv: uv.Venv) -> Path:
+    code = "import sysconfig; print(sysconfig.get_path('include'))"
+    failure = Failure(HostError, f"{venv.python} does not run.", "Choose another --prefix.")
+    return Path(ctx.run([venv.python, "-I", "-c", code], failure, env=process.environment())[-1])
+
+
+def make(ctx: Context, checkout: Path) -> State:
+    """The plan and the lock are those that `build` would have for this checkout."""
+    home, made_from = ctx.settings.prefix / hook.HOME, key(ctx, checkout)
+    job = CpuJob(ctx, request.from_settings(ctx.settings, ctx.host))
+    job.preflight()
+    sources = job.patch(job.fetch())
+    plan, interpreter = job.inputs.plan, python.provide(ctx, job.inputs.python)
+    described = metadata.make(ctx, plan, sources["vllm"], interpreter)
+    for_tests = uv.pins(catalog.test_tools_lock().read_text(encoding="utf-8"))
+    locked = uv.pins(described.lock)
+    wanted = Packages(
+        arch=plan.platform.arch,
+        python=plan.python,
+        lock_glibc=plan.platform.lock_glibc,
+        cxx_compiler=True,
+        lock=described.lock,
+        extras_lock="".join(pin.text for name, pin in for_tests.items() if name not in locked),
+    )
+    home.mkdir(parents=True, exist_ok=True)
+    venv, tools = _packages(ctx, wanted), common.build_tools(ctx, interpreter)
+    _install_hook(ctx, venv, tools, described.table, sources["vllm"])
+    gcc = toolchain.prepare(ctx, plan.platform)
+    sync(libraries.portable(ctx, gcc), home / LIBRARIES)
+    built: dict[str, Path] = {}
+    for dep in job.inputs.deps:
+        env = process.environment(path=[tools.bin])
+        jobs = common.jobs(ctx, recipe.load().job_memory_mib)
+        builder = ninja.Builder(gcc, env, jobs, ccache.prepare(ctx))
+        built[dep.name] = deps.build(ctx, dep.name, sources[dep.name], builder, built)
+    return State(
+        key=made_from,
+        toolkit=Path(sys.executable),
+        checkout=checkout,
+        target=plan.target.name,
+        release=plan.release,
+        variants=tuple(variant.name for variant in plan.variants),
+        python=plan.python,
+        onednn=plan.onednn,
+        is_tuned=bool(plan.tuning.wanted),
+        python_headers=_headers(ctx, venv),
+        tools=tools.root,
+        deps=built,
+    )

@@ -1,0 +1,96 @@
+"""`develop`: make the environment if need be, renew the mirror, and compile what has changed."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+from typing import Any
+
+from vllm_forge.backends.cpu import schema, tuning
+from vllm_forge.backends.cpu.develop import environment as making
+from vllm_forge.backends.cpu.develop import hook, mirror, state
+from vllm_forge.backends.cpu.develop.kernels import Kernels
+from vllm_forge.context import Context, check_build_path
+from vllm_forge.envs import uv
+from vllm_forge.errors import HostError, RequestError
+from vllm_forge.matrix import options
+from vllm_forge.serving import filling
+
+
+def _checkout(ctx: Context) -> Path:
+    if not ctx.settings.source or not (path := options.user_path(ctx.settings.source)).is_dir():
+        raise RequestError(
+            "`develop` needs the folder of vLLM's source that you edit.",
+            "Clone or unpack the source, and give its folder to --source.",
+        )
+    return path.resolve()
+
+
+def _check_places(ctx: Context, checkout: Path) -> None:
+    prefix = ctx.settings.prefix
+    if re.search(r"[\s:,]", str(prefix)):
+        raise RequestError(
+            f"{prefix} has a space, a colon or a comma, at which the linker would split it.",
+            "Choose another --prefix.",
+        )
+    check_build_path(prefix, "the environment", "Choose another --prefix.")
+    check_build_path(checkout, "the source", "Move the source to another folder.")
+    if any(prefix.resolve().is_relative_to(checkout / name) for name in hook.MIRRORED):
+        raise RequestError(f"{prefix} is among vLLM's own files.", "Choose another --prefix.")
+    if prefix.is_file() or (any(prefix.glob("*")) and not (prefix / hook.HOME).is_dir()):
+        raise RequestError(
+            f"{prefix} exists, and `develop` did not make it.", "Choose another --prefix."
+        )
+
+
+def _is_usable(ctx: Context, known: state.State, checkout: Path) -> bool:
+    """`clean` may have removed what it takes from the cache."""
+    if (known.key, known.checkout) != (making.key(ctx, checkout), checkout):
+        return False
+    for place in (cached := (known.tools, *known.deps.values())):
+        ctx.store.use(place)
+    has_python = filling.has_python(uv.Venv(ctx.settings.prefix), known.python)
+    return has_python and all(map(Path.is_dir, cached))
+
+
+def develop(ctx: Context) -> dict[str, Any]:
+    if not (target := schema.target_for(ctx.host.arch)):
+        raise HostError(f"We have no CPU target for {ctx.host.arch}.", "Use x86_64 or aarch64.")
+    checkout, prefix = _checkout(ctx), ctx.settings.prefix
+    _check_places(ctx, checkout)
+    home, isa = prefix / hook.HOME, ctx.settings.isa or "native"
+    fixed: dict[str, Any] = {
+        "smoke": "audit",
+        "local_version": "develop",
+        "patch": (),
+        "build_number": None,
+    }
+    part = ctx.with_settings(target=target.name, isa=isa, **fixed)
+    with ctx.store.locked(ctx.store.place("results", prefix.resolve())):
+        known = state.read(home)
+        if not (known and _is_usable(part, known, checkout)):
+            with part.stage("environment") as stage:
+                known = making.make(part, checkout)
+                (home / hook.STAMP).unlink(missing_ok=True)
+                known.save(home)
+                stage.summary = f"Python {known.python}, vLLM {known.release.version}"
+        with part.stage("compile") as stage:
+            plan = mirror.renew(home, known)
+            if "environment" not in part.timings:  # which has said so
+                tuning.announce(part, plan.tuning.left_out)
+            kernels = Kernels(part, home, known, plan)
+            variables, compiled = kernels.variables(), kernels.compile()
+            commands = kernels.write_commands()
+            stage.summary = f"{len(compiled)} {'file' if len(compiled) == 1 else 'files'}"
+    return {
+        "prefix": str(prefix),
+        "python": str(uv.Venv(prefix).python),
+        "source": str(checkout),
+        "version": plan.version,
+        "variants": [variant.name for variant in plan.variants],
+        "build_type": ctx.settings.build_type,
+        "compiled": compiled,
+        "compile_commands": str(commands),
+        "variables": variables,
+        "timings": part.timings,
+    }

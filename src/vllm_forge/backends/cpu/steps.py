@@ -1,0 +1,158 @@
+"""Divide the kernels into compile steps of about the same length, from the source alone.
+
+Every file instantiates torch's templates anew, which is most of the time of a small one. So small
+files are compiled together, in a batch. Attention is far too long for one step, and is split.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, replace
+from functools import cache
+from os.path import normpath
+from pathlib import Path
+
+from vllm_forge.backends.cpu import cxx
+
+ATTENTION = "csrc/cpu/cpu_attn.cpp"
+COMPILED_WHOLE = f"{ATTENTION} did not compile in parts, so it is compiled whole"
+_KERNELS = "csrc/cpu"
+_BATCH_SECONDS = 14
+_THROWS = "TORCH_CHECK(false"
+_DISPATCH = "CPU_ATTN_DISPATCH(HEAD_DIM, ISA_TYPE, KV_CACHE_IDX, ...)"
+
+
+@dataclass(frozen=True)
+class Steps:
+    files: tuple[tuple[str, ...], ...]
+    """Those of each step, the longest step first."""
+    splits_attention: bool
+    amx_needs_bfloat16: bool = False
+
+    def apart(self, alone: Collection[str]) -> Steps:
+        """With each of these files in a step of its own."""
+        steps: list[tuple[str, ...]] = []
+        for step in self.files:
+            steps += [tuple(f for f in step if f not in alone), *((f,) for f in step if f in alone)]
+        return replace(self, files=tuple(filter(None, steps)))
+
+    def without(self, failed: Collection[str]) -> Steps:
+        """`failed` has the first file of each batch that does not compile, or ATTENTION."""
+        alone = [name for step in self.files if step[0] in failed for name in step]
+        splits = self.splits_attention and ATTENTION not in failed
+        return replace(self.apart(alone), splits_attention=splits)
+
+
+@dataclass(frozen=True)
+class _File:
+    name: str
+    own: cxx.Outline
+    headers: tuple[cxx.Outline, ...]
+
+    @property
+    def seconds(self) -> float:
+        """A rough guess. Each `case` of a number and each dispatch tends to be a kernel more."""
+        kernels = re.findall(r"\bcase \w*\d\w*:|DISPATCH\w*\(", self.own.code)
+        return (len(re.findall(r"\w+", self.own.code)) / 2000) ** 2 + len(kernels) / 4
+
+    def disturbs(self, other: _File) -> bool:
+        """Whether `other` could mean something else after this file, or fail to compile."""
+        macros = frozenset[str]().union(*(header.macros for header in self.headers))
+        macros = macros.difference(*(header.macros for header in other.headers)) | self.own.macros
+        declared = self.own.declared.difference(*(header.macros for header in self.headers))
+        return not (
+            other.own.words.isdisjoint(macros | declared)
+            and all(header.words.isdisjoint(macros) for header in other.headers)
+            and all(h.declared.isdisjoint(declared) for h in other.headers if h not in self.headers)
+        )
+
+
+def _read(source: Path) -> list[_File]:
+    @cache
+    def outline(path: Path) -> cxx.Outline:
+        return cxx.outline(path.read_text(encoding="utf-8-sig", errors="replace"))
+
+    def with_headers(path: Path) -> list[Path]:
+        found = [path]
+        for file in found:  # it grows
+            for name in outline(file).includes:
+                folders = (file.parent, source / "csrc")
+                places = filter(Path.is_file, (Path(normpath(each / name)) for each in folders))
+                found += [place for place in list(places)[:1] if place not in found]
+        return found
+
+    paths = {str(path.relative_to(source)): path for path in (source / _KERNELS).rglob("*.cpp")}
+    return [
+        _File(name, outline(path), tuple(map(outline, with_headers(path)[1:])))
+        for name, path in sorted(paths.items())
+        if path.is_file() and re.fullmatch(r"[\w/.-]+", name, re.ASCII)  # for CMake's lists
+    ]
+
+
+def _seconds(step: Iterable[_File]) -> float:
+    return sum(file.seconds for file in step)
+
+
+def _can_be_batched(file: _File) -> bool:
+    return file.name != ATTENTION and file.seconds <= _BATCH_SECONDS / 2 and file.own.is_contained
+
+
+def _joins(file: _File, batch: list[_File]) -> bool:
+    """Only files of one folder, since each folder sets up torch's headers in its own way."""
+    return (
+        Path(file.name).parent == Path(batch[0].name).parent
+        and _seconds([*batch, file]) <= _BATCH_SECONDS
+        and not any(file.disturbs(other) or other.disturbs(file) for other in batch)
+    )
+
+
+def splits_attention(source: Path) -> bool:
+    """Whether recipes/cpu/include/forge/attention_*.h see all that this file would have used."""
+    paths = (source / ATTENTION, source / _KERNELS / "generate_cpu_attn_dispatch.py")
+    if not all(map(Path.is_file, paths)):
+        return False
+    text, generator = (path.read_text(encoding="utf-8-sig", errors="replace") for path in paths)
+    found = cxx.outline(text)
+    return (
+        _DISPATCH in generator
+        and found.includes == ("cpu_attn_dispatch_generated.h",)
+        and re.findall(r"AttentionMainLoop\S*", found.code) == ["AttentionMainLoop<attn_impl>"]
+        and found.is_contained
+        and not found.macros
+        and found.words.isdisjoint({"template", "namespace"})
+    )
+
+
+def amx_needs_bfloat16(source: Path) -> bool:
+    """Whether AMX's attention can only throw for other types. vLLM compiles it for them too."""
+    path = source / _KERNELS / "cpu_attn_amx.hpp"
+    text = path.read_text(encoding="utf-8-sig", errors="replace") if path.is_file() else ""
+    code = cxx.outline(text).code
+    general = dict(re.findall(r"(?ms)^class (TileGemm\w+) \{(.*?)^\};", code))
+    used = set(re.findall(r"\battention<\s*(\w+)<?\s*(\w*)", code))
+    return (
+        bool(general)
+        and used == {(tile, "q_buffer_t") for tile in general}
+        and all(
+            set(re.findall(r"\)\s*\{\s*([^,;]*)", body)) == {_THROWS} for body in general.values()
+        )
+        and set(re.findall(r"class TileGemm\w+<\s*([\w:]+)", code)) == {"c10::BFloat16"}
+        and re.findall(r"using q_buffer_t = (.*);", code) == ["scalar_t"]
+    )
+
+
+def derive(source: Path) -> Steps:
+    batches: list[list[_File]] = []
+    alone: list[list[_File]] = []
+    for file in _read(source):
+        if not _can_be_batched(file):
+            alone.append([file])
+        elif batch := next((each for each in batches if _joins(file, each)), None):
+            batch.append(file)
+        else:
+            batches.append([file])
+    # The guess is too low for the files that are alone, rather than too high.
+    steps = sorted(alone, key=_seconds, reverse=True) + sorted(batches, key=_seconds, reverse=True)
+    names = tuple(tuple(file.name for file in step) for step in steps)
+    return Steps(names, splits_attention(source), amx_needs_bfloat16(source))
