@@ -21,6 +21,8 @@ from vllm_forge.sources import listing
 from vllm_forge.store.digest import file_sha256
 
 RESULT = Path(os.environ.get("FORGE_TEST_ASCEND", "")).absolute()
+CHIPS = [("ascend-310p", "310P3"), ("ascend-910b", "910B3")]
+"""test_real_replay.py installs a result for the second."""
 pytestmark = [pytest.mark.result, pytest.mark.usefixtures("users_cache")]
 
 
@@ -55,7 +57,7 @@ def test_a_card_that_is_listed_but_does_not_work(forge, folder, tmp_path, monkey
     assert found["not_run"]["serve.health"] == "an earlier check failed"
 
 
-@pytest.mark.parametrize(("name", "chip"), [("ascend-910b", "910B3"), ("ascend-310p", "310P3")])
+@pytest.mark.parametrize(("name", "chip"), CHIPS if os.environ.get("FORGE_TEST_ALL") else CHIPS[:1])
 def test_the_default_result_is_complete_and_installs(
     forge, context, server, tmp_path, monkeypatch, name, chip
 ):
