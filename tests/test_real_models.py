@@ -54,8 +54,7 @@ def level(context, tmp_path):
 def test_wrong_expert_and_state_space_kernels_pass_serve_and_fail_models(forge):
     patch = Path(__file__).with_name("data") / "wrong-model-kernels.patch"
     cases = "--cases=llama-float32,qwen3-moe-float32,mamba2-float32"
-    # The tuning has a check of the experts, which would fail first.
-    words = ("--target=cpu-x86", "--isa=avx2", "--tuning=off", "--smoke=models", cases, "--json")
+    words = ("--target=cpu-x86", "--isa=avx2", "--smoke=models", cases, "--json")
     code, found = outcome(forge("build", *words, "--patch", patch))
     assert code == 6
     assert {"serve.logprobs", "models.avx2.llama-float32"} <= found["passed"].keys()

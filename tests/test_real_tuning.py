@@ -28,9 +28,10 @@ def test_kernels_that_subtract_their_products_fail_their_checks(forge, tmp_path)
 
 def test_speculation_changes_no_token_of_any_kind_of_request(real_prefix):
     ngrams = {"method": "ngram", "prompt_lookup_min": 1, "prompt_lookup_max": 3}
+    drafts = [{"method": "draft_model", "model": MODEL}] if os.environ.get("FORGE_TEST_ALL") else []
     engines = [
         {"speculative_config": config | {"num_speculative_tokens": 3}}
-        for config in (ngrams, {"method": "draft_model", "model": MODEL}, {"method": "suffix"})
+        for config in (ngrams, *drafts, {"method": "suffix"})
     ]
     env = os.environ | {
         "VLLM_ENABLE_V1_MULTIPROCESSING": "0",

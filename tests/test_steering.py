@@ -103,7 +103,7 @@ def test_a_step_that_does_not_take_effect_is_named(
     done = forge("build", *words, "--source=fork", "--smoke=audit", "--json")
     error = json.loads(done.stdout)["error"]
     assert (done.returncode, f"step `{step}`" in error["message"]) == (5, True), error
-    assert not error["log"] or ".abi3.so" not in Path(error["log"]).read_text()
+    assert not error["log"] or "object CMakeFiles/_C" not in Path(error["log"]).read_text()
 
 
 @pytest.mark.toolchain
