@@ -13,12 +13,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support import cann as stand_in
+from support import tiny_vllm
 from support.cann import ARCH
 from support.listed import listed_stack
 from uv import find_uv_bin
 
+from vllm_forge import process
 from vllm_forge.backends import common
-from vllm_forge.backends.ascend import kernels, pins, plugin, recipe, request
+from vllm_forge.backends.ascend import compile_cache, kernels, pins, plugin, recipe, request
 from vllm_forge.backends.ascend import schema as ascend
 from vllm_forge.commands.build import open_job
 from vllm_forge.envs import python, uv
@@ -196,6 +198,28 @@ def test_the_first_cmake_call(
                 assert any(name.partition("/")[2] == pin.marker for name in tar.getnames())
         else:
             assert (tree / pin.place / pin.marker).is_file()
+
+
+def test_host_code_goes_through_the_compile_cache_and_device_code_does_not(
+    context, warm, ascend_cache, tmp_path, capsys
+):
+    tools = common.build_tools(warm, python.provide(warm, python.choose(warm, ["3.12"])))
+    ctx, calls = context(cache=ascend_cache, compile_cache="store"), tmp_path / "calls"
+    device = tmp_path / "bisheng"
+    stand_in.write(device, f'#!/bin/sh\necho "$CCACHE_DIR$*" >> {calls}\nexec gcc "$@"\n')
+    lists = "cmake_minimum_required(VERSION 3.16)\nproject(p C CXX)\nadd_library(p host.cpp npu.c)"
+    for hits in (0, 2):
+        with ctx.store.scratch() as folder, compile_cache.variables(ctx, folder, "GCC") as caching:
+            files = {"CMakeLists.txt": lists, "host.cpp": "int host;", "npu.c": "int npu;"}
+            tiny_vllm.write(folder, files)
+            env = process.environment(path=[tools.bin]) | caching
+            configure = ["cmake", "-Bbuild", f"-DCMAKE_C_COMPILER={device}"]
+            for argv in (configure, ["cmake", "--build", "build"]):
+                subprocess.run(argv, env=env, cwd=folder, check=True)
+        # The second file is CMake's own test of the compiler.
+        assert f"compile cache: {hits} of 2 files found" in capsys.readouterr().err
+    compiles = [line for line in calls.read_text().splitlines() if line.endswith("/npu.c")]
+    assert [line[0] for line in compiles] == ["-", "-"]
 
 
 def test_a_cuda_torch_is_found_without_its_own_config(warm, tmp_path):

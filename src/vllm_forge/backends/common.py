@@ -10,7 +10,7 @@ from packaging.version import Version
 
 from vllm_forge import data, process
 from vllm_forge.context import Context
-from vllm_forge.envs import emulator, uv
+from vllm_forge.envs import ccache, emulator, uv
 from vllm_forge.envs.conda import OLDEST_HOST_GLIBC
 from vllm_forge.envs.python import Choice, Python
 from vllm_forge.errors import HostError, OutOfMemory
@@ -93,6 +93,11 @@ def describe_python(choice: Choice, python: Python | None) -> dict[str, Any]:
         "env": choice.provider,
         "executable": python and str(python.executable),
     }
+
+
+def ccache_downloads(ctx: Context) -> Downloads:
+    locked = ccache.store_address(ctx) and ccache.lock(ctx.host.arch)
+    return [("ccache", locked.packages)] if locked else []
 
 
 def python_downloads(

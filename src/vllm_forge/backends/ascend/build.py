@@ -16,7 +16,7 @@ from vllm_forge.backends.ascend.host import Device
 from vllm_forge.backends.ascend.plan import AscendPlan
 from vllm_forge.backends.protocol import Build, Sources
 from vllm_forge.context import Context
-from vllm_forge.envs import python, runtime, uv
+from vllm_forge.envs import ccache, python, runtime, uv
 from vllm_forge.errors import HostError
 from vllm_forge.matrix.schema import RequirementRules
 from vllm_forge.smoke import levels, verdicts
@@ -60,6 +60,7 @@ class AscendBuild(Build):
                     "Set VLLM_FORGE_ASCEND_INDEX to one that does.",
                 )
             self._venv = runtime.dependencies(ctx, self._python, plan.platform, self.lock)
+            ccache.prepare(ctx)
         self._checks = AscendChecks(
             ctx, target, plan.platform, device, stack.cann, self._unresolved
         )

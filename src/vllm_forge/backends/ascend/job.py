@@ -52,6 +52,7 @@ class AscendJob(Job):
         downloads: common.Downloads = [
             ("source", tuple(file for file in files if isinstance(file, Archive))),
             *common.python_downloads(ctx, plan.python, plan.platform, scope, headers=False),
+            *([] if isinstance(plan.kernels, Archive) else common.ccache_downloads(ctx)),
         ]
         return {
             "target": plan.request.target.name,

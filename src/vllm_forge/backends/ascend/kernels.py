@@ -10,14 +10,14 @@ from pathlib import Path
 
 from vllm_forge import process
 from vllm_forge.backends import common
-from vllm_forge.backends.ascend import cann, plugin, recipe
+from vllm_forge.backends.ascend import cann, compile_cache, plugin, recipe
 from vllm_forge.backends.ascend.cann import Cann
 from vllm_forge.backends.ascend.plan import AscendPlan
 from vllm_forge.backends.protocol import Sources
 from vllm_forge.context import Context, Failure
 from vllm_forge.envs.uv import Venv
 from vllm_forge.errors import BuildError, HostError
-from vllm_forge.store.digest import file_sha256, toolkit_sha256
+from vllm_forge.store.digest import file_sha256, toolkit_sha256, value_sha256
 from vllm_forge.store.sync import sync
 from vllm_forge.wheels import repair
 
@@ -97,7 +97,8 @@ def wheel(
     request = plan.request
     keys = [sources[name].key for name in (plugin.NAME, *(dep.name for dep in plan.deps))]
     inputs: list[object] = [keys, request.target.soc_version, toolkit.home, toolkit.version, venv]
-    inputs += [toolkit.ops, _users_variables(), _host_tools(), toolkit_sha256()]
+    compilers = [toolkit.version, _users_variables(), _host_tools()]
+    inputs += [toolkit.ops, compilers, toolkit_sha256()]
     # Kept until the wheel is whole, so that an interrupted build resumes.
     folder = ctx.store.place("builds", inputs)
     advice = f"The build is in {folder}; delete that to start afresh."
@@ -111,12 +112,13 @@ def wheel(
         number = ["--build-number", str(request.build_number)] if request.build_number else []
 
         def attempt(jobs: int) -> None:
-            ctx.run(
-                [venv.python, "setup.py", "bdist_wheel", "--dist-dir", out, *number],
-                Failure(BuildError, "The plugin did not compile.", advice),
-                env=env | {"MAX_JOBS": str(jobs)},
-                cwd=tree,
-            )
+            with compile_cache.variables(ctx, home, value_sha256(compilers)) as caching:
+                ctx.run(
+                    [venv.python, "setup.py", "bdist_wheel", "--dist-dir", out, *number],
+                    Failure(BuildError, "The plugin did not compile.", advice),
+                    env=env | caching | {"MAX_JOBS": str(jobs)},
+                    cwd=tree,
+                )
 
         with ctx.store.reusing(folder):
             if not ready.exists():

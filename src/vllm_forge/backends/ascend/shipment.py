@@ -9,7 +9,7 @@ from vllm_forge.backends.ascend.request import cann_option, from_settings
 from vllm_forge.bundles.inputs import Inputs
 from vllm_forge.bundles.shipment import Shipment
 from vllm_forge.context import Context
-from vllm_forge.envs import extras, python
+from vllm_forge.envs import ccache, extras, python
 from vllm_forge.errors import RequestError
 from vllm_forge.matrix import catalog, options
 from vllm_forge.sources import deps, listing
@@ -41,6 +41,7 @@ def gather(ctx: Context, inputs: Inputs) -> Shipment:
     inputs.add_patches("patch", asked.patches)
     inputs.add_patches("plugin_patch", asked.plugin_patches)
     inputs.add_deps(wanted)
+    caching = None if kernels == "prebuilt" else ccache.lock(asked.arch)
     tools_needed = ", ".join(recipe.load().host_tools)
     return Shipment(
         arch=asked.arch,
@@ -48,7 +49,7 @@ def gather(ctx: Context, inputs: Inputs) -> Shipment:
         python=interpreter,
         lock=made.text,
         extras=extras.offered(described.metadata, {}, interpreter.minor, asked.arch),
-        conda=[catalog.python_lock(interpreter.minor, asked.arch)],
+        conda=[catalog.python_lock(interpreter.minor, asked.arch), *filter(None, [caching])],
         archives=[origin.fetch(ctx).path for origin in origins if origin.archive]
         + ([listing.fetch(ctx, plugin.NAME, wheel)] if wheel else []),
         deps=[dep for dep in wanted if not dep.path],

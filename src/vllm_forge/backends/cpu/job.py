@@ -13,7 +13,6 @@ from vllm_forge.backends.cpu.inputs import gather
 from vllm_forge.backends.cpu.request import CpuRequest
 from vllm_forge.backends.protocol import Job, Sources
 from vllm_forge.context import Context
-from vllm_forge.envs import ccache
 from vllm_forge.matrix import catalog
 from vllm_forge.smoke import levels
 from vllm_forge.sources import deps, tree
@@ -42,9 +41,8 @@ class CpuJob(Job):
             ("source", (inputs.origin.archive,) if inputs.origin.archive else ()),
             ("toolchain", catalog.conda_lock(platform.toolchains[ctx.host.arch]).packages),
             *common.python_downloads(ctx, inputs.python, platform, inputs.scope, headers=True),
+            *common.ccache_downloads(ctx),
         ]
-        if ccache.store_address(ctx) and (locked := ccache.lock(ctx.host.arch)):
-            downloads = [*downloads, ("ccache", locked.packages)]
         return {
             "target": plan.target.name,
             "arch": platform.arch,
