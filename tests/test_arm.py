@@ -78,6 +78,7 @@ def test_a_library_for_small_pages_fails_the_audit(arm_toolchain, tmp_path):
 
 
 def test_libraries_from_source_are_linked_in_hidden_and_built_once(build, emulated, tmp_path):
+    """Each has a file that nothing calls, and that would not compile."""
     acl = tiny_vllm.write(tmp_path / "my acl", tiny_vllm.ACL)
     onednn = shutil.make_archive("dnn", "gztar", tiny_vllm.write(Path("dnn"), tiny_vllm.ONEDNN))
     options = {"target": ARM.name, "dep": [f"acl={acl}", f"onednn={onednn}"]}
@@ -105,8 +106,17 @@ def test_libraries_from_source_are_linked_in_hidden_and_built_once(build, emulat
     assert "arm_compute" not in build.ctx.log.path.read_text()
 
 
+def test_a_symbol_that_no_text_shows_is_found_by_compiling_every_file(build, tmp_path):
+    pasted = "#define JOIN(a, b) a##b\nint JOIN(mat, mul)() { return 7; }"
+    files = tiny_vllm.ONEDNN | {"src/cpu/matmul.cpp": "", "src/cpu/rnn.cpp": pasted}
+    acl, onednn = tiny_vllm.write(Path("acl"), tiny_vllm.ACL), tiny_vllm.write(Path("dnn"), files)
+    folder, _ = build(target=ARM.name, isa="armv82", dep=[f"acl={acl}", f"onednn={onednn}"])
+    assert "_Z6matmulv" not in open_wheel(next(folder.glob("*.whl"))).libraries[KERNELS].imports
+    assert "src/cpu/rnn.cpp.o" in build.ctx.log.path.read_text()
+
+
 def test_a_library_that_does_not_compile_is_named(build, tmp_path):
-    acl = tiny_vllm.write(tmp_path / "acl", tiny_vllm.ACL | {"sve/kernel.cpp": "nonsense"})
+    acl = tiny_vllm.write(tmp_path / "acl", tiny_vllm.ACL | {"sve/kernel.cpp": "nonsense sve() {}"})
     onednn = tiny_vllm.write(tmp_path / "onednn", tiny_vllm.ONEDNN)
     with pytest.raises(BuildError, match=r"acl did not compile.\n.*kernel\.cpp:1:1: error"):
         build(target=ARM.name, isa="armv82", dep=[f"acl={acl}", f"onednn={onednn}"])

@@ -11,6 +11,7 @@ from support import tiny_vllm
 from support.runs import Project
 
 from vllm_forge.backends.cpu import cxx, steps
+from vllm_forge.wheels import elf
 
 NAMES = st.from_regex(r"[a-z]{1,6}_[0-9]", fullmatch=True)
 DECLARATIONS = (
@@ -131,10 +132,62 @@ def test_attention_is_split_and_keeps_every_kernel(project, change, parts, warns
     generating = '"#include <cpu/dispatch.h>")\ninclude_directories(csrc'
     lists.write_text(lists.read_text().replace('"// generated"', generating))
     run = kernels(project).attention
-    assert (steps.COMPILED_WHOLE in project.said) == warns
+    assert (steps.COMPILED_WHOLE.format(steps.ATTENTION) in project.said) == warns
     assert sum(f"cpu_attn.cpp.{n}.cpp.o" in project.compiled() for n in range(9)) == parts
     for dtype, size in enumerate((4, 2, 2)):
         assert [run(dtype, 32, 0), run(dtype, 64, 1)] == [32 * size, 64 * size + 1]
+
+
+LONG = (
+    "template <int N> int kernel(int n) { switch (n) {"
+    + "".join(f"case {n}:" for n in range(80))
+    + """ return N; } return 0; }
+int helper() { return 100; }
+extern "C" int first(int n) { return helper() + kernel<1>(n); }
+extern "C" int second(int n, int more = 0) { return helper() + kernel<2>(n) + more; }
+extern "C" int third() { return 3; }
+"""
+)
+
+
+@pytest.mark.parametrize(
+    ("added", "is_halved"),
+    [
+        ("", True),
+        ("constexpr int size = 3; using Row = int[3]; static int small() { return 1; }", True),
+        ("struct Tile { static constexpr int rows = 2; static void apply(int x) {} };", True),
+        ("static int calls;", False),
+        ("namespace { std::vector<int> buffer(64); }", False),
+        ("int table[] = {1, 2};", False),
+        ("inline int& calls() { static int count = 0; return count; }", False),
+        ("inline auto& pool() { static Pool pool(4); if (pool) {} return pool; }", False),
+        ("inline char* scratch() { thread_local char bytes[64]; return bytes; }", False),
+        ('#include "calls.h"', False),
+    ],
+)
+def test_a_long_file_is_halved_unless_its_functions_share_a_variable(tmp_path, added, is_halved):
+    derived(tmp_path, long_cpp=f"{added}\n{LONG}", calls_h="int third();")
+    functions = {"helper": True, "first": False, "second": False, "third": False}
+    assert steps.derive(tmp_path).halved == ({"csrc/cpu/long.cpp": functions} if is_halved else {})
+
+
+@pytest.mark.toolchain
+@pytest.mark.parametrize(
+    ("added", "warns"),
+    [
+        ("", False),
+        ("int (*taken())(int) { return first; }", True),
+        ("#define MAKE int made() { return 1; }\nMAKE\ntemplate <int> struct Last {};", True),
+    ],
+)
+def test_the_halves_of_a_file_keep_every_function(project, added, warns):
+    project.append("csrc/cpu/block_table.cpp", f"{LONG}// {project.mark}\n{added}")
+    wheel = next(Path(project.build("--isa", "avx512-amx")["path"]).glob("*.whl"))
+    assert (steps.COMPILED_WHOLE.format("csrc/cpu/block_table.cpp") in project.said) == warns
+    assert "block_table.cpp.1.cpp.o" in project.compiled() or warns
+    with zipfile.ZipFile(wheel) as archive:
+        library = Path(archive.extract("vllm/_C.abi3.so"))
+    assert {"first", "second", "third", "_Z6helperv"} <= elf.exports(library)
 
 
 AMX = """

@@ -14,6 +14,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -31,6 +32,22 @@ _NETWORK = re.compile(
 _KEPT_LINES = 5000
 QUIET_SECONDS = 120.0
 """After this long without a line from a child, we say what we wait for."""
+_POLL_SECONDS = 0.25
+_STOP: ContextVar[threading.Event | None] = ContextVar("stop", default=None)
+
+
+class Stopped(BaseException):
+    """Like KeyboardInterrupt, it is no failure of the work that it ends."""
+
+
+@contextmanager
+def stopping_on(event: threading.Event) -> Iterator[None]:
+    """Once another thread sets `event`, `run` in this block ends its child and raises Stopped."""
+    token = _STOP.set(event)
+    try:
+        yield
+    finally:
+        _STOP.reset(token)
 
 
 def search_path(first: Iterable[Path] = ()) -> str:
@@ -80,7 +97,7 @@ class Log:
     def hand_over_to(self, other: Log) -> None:
         """Its lines so far, and all later ones, go to the end of `other`."""
         with self._lock:
-            if self.used:
+            if self.used and self.path != other.path:
                 other.write(self.path.read_text(encoding="utf-8").removesuffix("\n"))
             self.path = other.path
 
@@ -196,12 +213,15 @@ def run(
 ) -> Child:
     with start(argv, log, env=env, cwd=cwd, on_line=on_line) as child:
         deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+        stop, said_at = _STOP.get(), 0.0
         while not child.timed_out:
+            if stop and stop.is_set():
+                raise Stopped
             with suppress(subprocess.TimeoutExpired):
-                child.process.wait(min(QUIET_SECONDS, deadline - time.monotonic()))
+                child.process.wait(min(_POLL_SECONDS, deadline - time.monotonic()))
                 break
-            child.timed_out = time.monotonic() >= deadline
-            if (quiet := time.monotonic() - child.heard_at) >= QUIET_SECONDS:
-                name = Path(argv[0]).name
+            child.timed_out = (now := time.monotonic()) >= deadline
+            if now - max(child.heard_at, said_at) >= QUIET_SECONDS:
+                name, quiet, said_at = Path(argv[0]).name, now - child.heard_at, now
                 WAITS.warning(f"waiting for {name}, which has been silent for {quiet:.0f} seconds")
     return child

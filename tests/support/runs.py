@@ -40,7 +40,8 @@ class Project:
 
     def command(self, *words):
         program = Path(sys.executable).with_name("vllm-forge")
-        fixed = ("build", "--target", "cpu-x86", "--isa", "avx2", "--smoke", "audit", "--json")
+        isa = () if "--isa" in words else ("--isa", "avx2")
+        fixed = ("build", "--target", "cpu-x86", *isa, "--smoke", "audit", "--json")
         return [*map(str, (program, *fixed, "--source", self.source, *words))]
 
     def environment(self, **variables):

@@ -186,34 +186,40 @@ extern "C" int attention(int type, int size, int isa) {
 """,
 }
 """Attention in the shape of vLLM's own. CMake has to generate a header that includes dispatch.h."""
-_NAMING_ITS_FILE = "int %s(void) { const char* volatile file = __FILE__; return file ? %d : 0; }\n"
+_NAMING_ITS_FILE = "{ const char* volatile file = __FILE__; return file ? %s : 0; }\n"
+_TYPES = '#include "arm_compute/core/Types.h"\n'
 ACL = {
     "CMakeLists.txt": """
 cmake_minimum_required(VERSION 3.13)
 project(ArmCompute LANGUAGES C CXX)
 file(WRITE "${PROJECT_SOURCE_DIR}/arm_compute_version.embed" "")
-add_library(arm_compute core/kernel.cpp)
+include_directories(.)
+add_library(arm_compute core/kernel.cpp core/pooling.cpp)
 add_library(arm_compute_sve OBJECT sve/kernel.cpp)
 add_library(arm_compute_sve2 OBJECT sve2/kernel.c)
 set_target_properties(arm_compute arm_compute_sve arm_compute_sve2 PROPERTIES COMPILE_OPTIONS -Wall)
 """,
-    "arm_compute/core/Types.h": 'int core(), sve();\nextern "C" int sve2();\n',
-    "core/kernel.cpp": _NAMING_ITS_FILE % ("core", 1),
-    "sve/kernel.cpp": _NAMING_ITS_FILE % ("sve", 10),
-    "sve2/kernel.c": _NAMING_ITS_FILE % ("sve2", 100),
+    "arm_compute/core/Types.h": (
+        "namespace arm_compute { struct Gemm { int run(); }; struct Pooling { int run(); }; }\n"
+        'int sve();\nextern "C" int sve2();\n'
+    ),
+    "core/kernel.cpp": _TYPES + "int arm_compute::Gemm::run()" + _NAMING_ITS_FILE % "1 + sve()",
+    "core/pooling.cpp": _TYPES + "int arm_compute::Pooling::run() { nothing calls this }",
+    "sve/kernel.cpp": _TYPES + "#define F sve\nint F()" + _NAMING_ITS_FILE % "10 + sve2()",
+    "sve2/kernel.c": "int sve2(void)" + _NAMING_ITS_FILE % 100,
 }
 ONEDNN = {
     "CMakeLists.txt": """
 cmake_minimum_required(VERSION 2.8.12)
 project(oneDNN CXX)
 file(WRITE "${PROJECT_BINARY_DIR}/include/oneapi/dnnl/dnnl_config.h" "int from_onednn();")
-add_library(dnnl ${ONEDNN_LIBRARY_TYPE} matmul.cpp)
+add_library(dnnl ${ONEDNN_LIBRARY_TYPE} src/common/api.cpp src/cpu/matmul.cpp src/cpu/rnn.cpp)
 target_include_directories(dnnl PRIVATE "${ACL_INCLUDE_DIR}")
 """,
     "include/oneapi/dnnl/dnnl.hpp": '#include "oneapi/dnnl/dnnl_config.h"\n',
-    "matmul.cpp": (
-        '#include "arm_compute/core/Types.h"\nint from_onednn() { return core() + sve() + sve2(); }'
-    ),
+    "src/common/api.cpp": "int matmul();\nint from_onednn() { return matmul(); }",
+    "src/cpu/matmul.cpp": _TYPES + "int matmul() { return arm_compute::Gemm().run(); }",
+    "src/cpu/rnn.cpp": "int rnn() { nothing calls this }",
 }
 
 

@@ -3,6 +3,8 @@
 #   FORGE_STEPS   the sources of each step, with commas between them, the longest step first
 #   FORGE_ATTENTION_PARTS_<target>   how many steps its attention loops get; 0 for none
 #   FORGE_AMX_NEEDS_BFLOAT16   whether the parts may leave out AMX's loops for other types
+#   FORGE_HALVING   the targets that compile a long source in two halves
+#   FORGE_DIVIDED_<source>, FORGE_SHARED_<source>   the functions that one half gets, and that both do
 
 # A source of our own, in `result`. It keeps its date for as long as its text stays the same.
 function(forge_write_step result target name text)
@@ -26,6 +28,23 @@ function(forge_split_attention result target source)
     list(APPEND steps "${step}")
   endforeach()
   set(${result} "${steps}" PARENT_SCOPE)
+endfunction()
+
+# A function leaves a half through an `auto` parameter: it becomes a template that nothing uses.
+function(forge_halve result target source)
+  set(half_0 "")
+  set(half_1 "")
+  set(other 1)
+  foreach(name IN LISTS FORGE_DIVIDED_${source})
+    string(APPEND half_${other} "#define ${name}(...) ${name}(__VA_ARGS__ __VA_OPT__(,) auto = 0)\n")
+    math(EXPR other "1 - ${other}")
+  endforeach()
+  foreach(name IN LISTS FORGE_SHARED_${source})
+    string(APPEND half_1 "#define ${name} forge_copy_of_${name}\n")
+  endforeach()
+  forge_write_step(first ${target} "${source}.0.cpp" "${half_0}#include \"${source}\"\n")
+  forge_write_step(second ${target} "${source}.1.cpp" "${half_1}#include \"${source}\"\n")
+  set(${result} "${first}" "${second}" PARENT_SCOPE)
 endfunction()
 
 # What a file has been given for itself would be lost if another file included it.
@@ -54,6 +73,9 @@ function(forge_arrange_steps target)
         forge_has_own_options(is_alone "${source}")
         if(is_alone)
           list(APPEND steps "${source}")
+        elseif(FORGE_DIVIDED_${source} AND target IN_LIST FORGE_HALVING)
+          forge_halve(halves ${target} "${source}")
+          list(APPEND steps ${halves})
         elseif(source STREQUAL "csrc/cpu/cpu_attn.cpp" AND FORGE_ATTENTION_PARTS_${target})
           forge_split_attention(parts ${target} "${source}")
           list(APPEND steps ${parts})

@@ -31,12 +31,18 @@ Rows = Iterable[tuple[str, object]]
 
 
 class Build(ABC):
-    """A job in its environment. Nothing is downloaded or installed from here on."""
+    """A job in its environment. From here on, only `prepare_checks` downloads or installs."""
 
     lock: str
     libraries: Mapping[str, Callable[[], object]] = {}
     """What compiles each library that has a stage of its own before the wheels."""
     environment_summary = compile_summary = ""
+    prepares_checks_meanwhile = False
+    """Whether `prepare_checks` should run beside the compile, and not before it."""
+
+    def prepare_checks(self, ctx: Context) -> None:
+        """Install what `smoke` needs. `ctx` may be that of another thread."""
+        return
 
     @abstractmethod
     def environments(self) -> dict[str, Any]:

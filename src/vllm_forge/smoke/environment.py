@@ -1,4 +1,4 @@
-"""All that a smoke test needs apart from the wheel, made before the compile."""
+"""All that a smoke test needs apart from the wheel."""
 
 from __future__ import annotations
 
@@ -23,6 +23,8 @@ from vllm_forge.store.digest import file_sha256
 SCRIPTS = Path(__file__).with_name("scripts")
 TORCH_ALONE = {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
 """Or an installed torch-npu would break `import torch` wherever CANN is not set up."""
+MEMORY_MIB = 1024
+"""What `prepare` needs with the tiny model."""
 _ANY_GLIBC = "manylinux_2_39"
 """The newest that an emulated system has."""
 

@@ -15,6 +15,7 @@ from vllm_forge.serving.endpoint import Endpoint
 from vllm_forge.settings import flag
 from vllm_forge.smoke import levels
 from vllm_forge.smoke.client import LOGPROB_TOLERANCE, ReferenceProbe
+from vllm_forge.smoke.environment import SCRIPTS
 from vllm_forge.smoke.sandbox import ENGINE, TIMEOUT, Sandbox
 from vllm_forge.wheels.checks import Check, failed
 
@@ -76,10 +77,16 @@ class Server(ExitStack):
         if small_shared_memory:
             env["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
             self._remark = _IN_ONE_PROCESS
+        self._env = env
         self._box, self._endpoint = box, Endpoint(f"http://127.0.0.1:{port}/v1", None)
         # Its lines join the run's log at its turn, or they would mix with those of other checks.
         self._log = process.Log(box.home / "server.log")
         self._child = self.enter_context(process.start(argv, self._log, env=env, cwd=box.home))
+
+    def warm_compiler(self) -> None:
+        """Do a part of the server's compiling while it still imports. A failure is no fault."""
+        self._box.run(SCRIPTS / "warm_compiler.py", self._env)
+        self._box.ctx.log.mark_recovered()
 
     def check(self, tolerance: float = LOGPROB_TOLERANCE) -> list[Check]:
         """This ends the server."""

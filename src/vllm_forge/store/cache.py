@@ -7,10 +7,12 @@ import os
 import secrets
 import shutil
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from threading import get_ident
 
 from vllm_forge.errors import DownloadError
 from vllm_forge.reporter import Reporter
@@ -43,7 +45,8 @@ class Store:
         self._reporter = reporter
         self._in_use: dict[Path, int] = {}
         self._intact: set[Path] = set()
-        self._taken: list[Path] = []
+        self._taken: dict[int, list[Path]] = defaultdict(list)
+        """By thread."""
         weakref.finalize(self, _close, self._in_use)
 
     def need_network(self, what: str) -> None:
@@ -115,7 +118,7 @@ class Store:
         An environment cannot be made elsewhere and moved in. A marker, written last, makes an entry
         appear at once instead.
         """
-        self._taken.append(folder := self.place(kind, inputs))
+        self._taken[get_ident()].append(folder := self.place(kind, inputs))
         if self.find(kind, inputs, environment=environment):
             return folder
         with self.locked(folder):
@@ -150,11 +153,11 @@ class Store:
     @contextmanager
     def discarding_on(self, error: type[Exception]) -> Iterator[None]:
         """If the block raises `error`, the next run makes its entries again."""
-        start = len(self._taken)
+        start = len(taken := self._taken[get_ident()])
         try:
             yield
         except error:
-            for folder in self._taken[start:]:
+            for folder in taken[start:]:
                 _marker(folder).unlink(missing_ok=True)
             raise
 

@@ -8,7 +8,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from vllm_forge import process
 from vllm_forge.backends import common, provenance
 from vllm_forge.backends.cpu import (
     abilities,
@@ -28,7 +27,8 @@ from vllm_forge.backends.cpu.failures import TuningDoesNotCompile
 from vllm_forge.backends.cpu.inputs import BuildInputs
 from vllm_forge.backends.protocol import Build, Sources
 from vllm_forge.context import Context
-from vllm_forge.envs import ccache, python, runtime, toolchain
+from vllm_forge.envs import python, runtime, toolchain
+from vllm_forge.host import resources
 from vllm_forge.matrix import catalog
 from vllm_forge.smoke import environment, verdicts
 from vllm_forge.wheels import repair, sbom
@@ -44,13 +44,11 @@ class CpuBuild(Build):
         self._ctx, self._inputs, self._sources = ctx, inputs, sources
         plan, platform = inputs.plan, inputs.plan.platform
         self._python = python.provide(ctx, inputs.python)
-        jobs = common.jobs(ctx, recipe.load().job_memory_mib)
         self._toolchain = toolchain.prepare(ctx, platform)
         packages = catalog.conda_lock(platform.toolchains[ctx.host.arch])
         self._licences = libraries.licences(ctx, packages)
         self._tools = common.build_tools(ctx, self._python)
-        env = process.environment(path=[self._tools.bin]) | {"SOURCE_DATE_EPOCH": repair.EPOCH}
-        self._builder = ninja.Builder(self._toolchain, env, jobs, ccache.prepare(ctx))
+        self._builder = ninja.prepare(ctx, self._toolchain, self._tools)
         self._python_headers = None
         if ctx.host.arch != platform.arch:
             prefix = python.for_arch(ctx, self._python, platform.arch)
@@ -59,17 +57,27 @@ class CpuBuild(Build):
         self._metadata = metadata.make(ctx, plan, sources["vllm"], self._python)
         self.lock = self._metadata.lock
         self._torch = runtime.torch_for_build(ctx, self._python, platform, self.lock)
-        self._shared = environment.prepare(
-            ctx, platform, inputs.scope, self._python, self.lock, sources["vllm"].path
+        self._shared: environment.CheckEnvironment | None = None
+        memory_mib = self._builder.jobs * recipe.load().job_memory_mib + environment.MEMORY_MIB
+        self.prepares_checks_meanwhile = (
+            inputs.scope.runs("kernels")
+            and not ctx.settings.model  # which may be of any size
+            and resources.free_memory() >= memory_mib * resources.MIB
         )
 
         self._built: dict[str, Path] = {}
         self._variants: tuple[VariantBuilt, ...] = ()
-        self.libraries = {dep.name: partial(self._library, dep.name) for dep in inputs.deps}
+        self.libraries = deps.stages(ctx, sources, self._builder, self._built)
         self.environment_summary = (
             f"Python {self._python.version}, GCC {self._toolchain.gcc}, torch {self._torch.version}"
         )
         self.compile_summary = ", ".join(variant.name for variant in plan.variants)
+
+    def prepare_checks(self, ctx: Context) -> None:
+        inputs, source = self._inputs, self._sources["vllm"].path
+        self._shared = environment.prepare(
+            ctx, inputs.plan.platform, inputs.scope, self._python, self.lock, source
+        )
 
     def environments(self) -> dict[str, Any]:
         return {
@@ -79,11 +87,6 @@ class CpuBuild(Build):
             "torch": {"version": self._torch.version, "flavour": self._torch.flavour},
             "smoke_environment": self._shared and str(self._shared.dependencies.root),
         }
-
-    def _library(self, name: str) -> None:
-        self._built[name] = deps.build(
-            self._ctx, name, self._sources[name], self._builder, self._built
-        )
 
     def _run_cmake(self, configure_only: bool = False) -> Path:
         plan, source = self._inputs.plan, self._sources["vllm"]

@@ -272,6 +272,7 @@ def run_checks(
         early = None
         if box and scope.runs("serve") and _has_room_for_two():
             early = stack.enter_context(_server(box, scope))
+            early.warm_compiler()
         for level in levels.listed(scope.asked)[1:]:
             reason = "an earlier check failed" if checks.failed(done) else scope.blocked.get(level)
             if reason or not box:

@@ -22,7 +22,6 @@ from vllm_forge.errors import BuildError
 from vllm_forge.sources.tree import Source
 from vllm_forge.wheels.manifest import VariantBuilt
 
-_COMMANDS = "compile_commands.json"
 _REWRITTEN = ("CMakeFiles/*.dir/*", "python/*", "steps/*")
 """CMake writes these on every run, if their text has changed. Kept, they keep their dates."""
 
@@ -48,9 +47,9 @@ def _announce(ctx: Context, planned: steps.Steps, failed: Collection[str]) -> No
     for first, *others in (step for step in planned.files if step[0] in failed):
         names = ", ".join(Path(name).name for name in (first, *others))
         ctx.reporter.warn(
-            steps.COMPILED_WHOLE
-            if first == steps.ATTENTION
-            else f"these files did not compile as a batch, so each is compiled alone: {names}"
+            f"these files did not compile as a batch, so each is compiled alone: {names}"
+            if others
+            else steps.COMPILED_WHOLE.format(first)
         )
 
 
@@ -86,7 +85,7 @@ def wheel(
             argv = common.build_wheel(places.tools, out)
             with heed.explaining():
                 builder.run(ctx, argv, failure, env | variables(plan), folder, heed)
-            shutil.copy(folder / reuse.BUILD / _COMMANDS, out)
+            shutil.copy(folder / reuse.BUILD / ninja.COMMANDS, out)
 
     def make(out: Path) -> None:
         chosen = planned
@@ -106,7 +105,7 @@ def wheel(
 
 def variants(plan: CpuPlan, compiled: Path) -> tuple[VariantBuilt, ...]:
     """What went into a wheel that `wheel` returned."""
-    commands = json.loads(compiled.with_name(_COMMANDS).read_bytes())
+    commands = json.loads(compiled.with_name(ninja.COMMANDS).read_bytes())
 
     def options(module: str) -> tuple[str, ...]:
         command = next(item["command"] for item in commands if f"/{module}.dir/" in item["output"])

@@ -18,6 +18,7 @@ _SPREADS = re.compile(
     re.MULTILINE,
 )
 """In a file's directives. The last is a switch for a header, which another file may have read."""
+_STATIC_VARIABLE = re.compile(r"\bthread_local\b|\bstatic\b(?![^;=(]*(?:\bconstexpr\b|\([^;]*?\{))")
 _TOKEN = re.compile(r"\w+|::|\S")
 _WORD = re.compile(r"\b[A-Za-z_]\w*")
 _TYPE_KEYWORDS = {"struct", "class", "union", "enum"}
@@ -34,6 +35,12 @@ class Outline:
     words: frozenset[str]
     declared: frozenset[str]
     """Outside of any function or class."""
+    defined: frozenset[tuple[str, ...]]
+    """The functions, variables and template instances, each with the classes that it names."""
+    functions: tuple[str, ...]
+    """Those that are neither templates, nor inline, nor static, in order."""
+    has_state: bool
+    """Whether a variable may keep its value from one call to the next."""
     macros: frozenset[str]
     includes: tuple[str, ...]
     """Those in quotes."""
@@ -77,6 +84,37 @@ def _declared(statement: Sequence[str]) -> Iterator[str]:
             yield token
 
 
+def _defined(statement: Sequence[str]) -> tuple[str, ...]:
+    """Empty if the statement defines no symbol."""
+    is_bodiless = statement[-1:] == [";"]
+    is_instance = is_bodiless and statement[0] == "template" and statement[1] != "<"
+    only_declares = is_bodiless and "=" not in statement and {"(", "extern"} & set(statement)
+    if not is_instance and (only_declares or _TYPE_KEYWORDS.intersection(statement[:1])):
+        return ()
+    angles, before, names = 0, "", list[str]()
+    for token in statement:
+        if not angles and token in ("(", "{", "[", "=", ";", "operator"):
+            break
+        angles += (token == "<") - (token == ">")
+        if not angles and token not in (">", "~"):
+            if token.isidentifier():
+                names = [*names, token] if before == "::" else [token]
+            before = token
+    return tuple(names)
+
+
+def _plain_function(statement: Sequence[str]) -> tuple[str, ...]:
+    is_plain = {"template", "inline", "static", "constexpr"}.isdisjoint(statement)
+    return _defined(statement)[-1:] if is_plain and "(" in statement else ()
+
+
+def _is_variable(statement: Sequence[str]) -> bool:
+    """`Type name(value);` is one. So the declaration of a function has to count as one too."""
+    harmless = {"constexpr", "using", "typedef", "template", "static_assert", *_TYPE_KEYWORDS}
+    has_body = "(" in statement and {"=", ";"}.isdisjoint(statement)
+    return len(statement) > 1 and not has_body and harmless.isdisjoint(statement)
+
+
 def outline(text: str) -> Outline:
     def keep_texts(found: re.Match[str]) -> str:
         return " " if found[0].startswith(("/", 'R"')) else found[0]
@@ -96,6 +134,9 @@ def outline(text: str) -> Outline:
         code=code,
         words=frozenset(_WORD.findall(bare)),
         declared=frozenset(name for each in statements for name in _declared(each)),
+        defined=frozenset(filter(None, map(_defined, statements))),
+        functions=tuple(name for each in statements for name in _plain_function(each)),
+        has_state=bool(_STATIC_VARIABLE.search(bare)) or any(map(_is_variable, statements)),
         macros=frozenset(macros),
         includes=tuple(found[1] for found in includes if found),
         is_contained=not (spreads or unclosed),

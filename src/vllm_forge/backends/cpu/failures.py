@@ -15,6 +15,7 @@ _FAILED_HOOK = re.compile(r"^vllm-forge step ([\w-]+) failed: (.*)")
 _FAILED = re.compile(r"^FAILED: (?:\[code=\d+\] )?(\S+)")
 _OUR_STEP = re.compile(r"CMakeFiles/\w+\.dir/steps/\w+/(.+?\.cpp)(?:\.\d+\.cpp)?\.o")
 """The object of a source that steps.cmake has written. It is named after its first file."""
+_HALF = re.compile(r"\.dir/steps/\w+/(\S+?\.cpp)\.\d+\.cpp\.o")
 _MISSING_PART = re.compile(r"(?:undefined reference to|hidden symbol) .*forge_main_loop")
 
 
@@ -26,7 +27,7 @@ class TuningDoesNotCompile(Exception):
 
 
 class StepsDoNotCompile(Exception):
-    """Only batches, or parts of attention, have failed. The files alone may still compile."""
+    """Only batches, or parts of a file, have failed. The files alone may still compile."""
 
     def __init__(self, names: set[str], cause: BuildError) -> None:
         self.names, self.cause = names, cause
@@ -47,6 +48,8 @@ class Heed:
         self._additions += (n for n in tuning.blamed(line) if n in self._plan.tuning.applied)
         if _MISSING_PART.search(line):
             self._steps.add(steps.ATTENTION)
+        if "multiple definition of" in line and (halves := _HALF.findall(line)):
+            self._steps.update(halves)
         for output in _FAILED.findall(line):
             if ours := _OUR_STEP.fullmatch(output):
                 self._steps.add(ours[1])

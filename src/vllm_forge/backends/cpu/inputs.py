@@ -23,7 +23,6 @@ class BuildInputs:
     origin: Origin
     patches: list[Patch]
     deps: list[deps.Dep]
-    """In the order of building."""
     python: python.Choice
     scope: levels.Scope
 

@@ -14,8 +14,11 @@ from vllm_forge.backends.cpu import recipe, reuse
 from vllm_forge.context import Context, Failure
 from vllm_forge.envs import ccache
 from vllm_forge.envs.toolchain import Toolchain
+from vllm_forge.envs.uv import Venv
 from vllm_forge.store.digest import tree_sha256
+from vllm_forge.wheels import repair
 
+COMMANDS = "compile_commands.json"
 _STEP = re.compile(r"\[(\d+)/(\d+)\] ")
 
 
@@ -60,3 +63,9 @@ class Builder:
                 ctx.run(argv, failure, env=env | limit, cwd=folder, on_line=count)
 
         common.within_memory(ctx, self.jobs, attempt)
+
+
+def prepare(ctx: Context, toolchain: Toolchain, tools: Venv) -> Builder:
+    env = process.environment(path=[tools.bin]) | {"SOURCE_DATE_EPOCH": repair.EPOCH}
+    jobs = common.jobs(ctx, recipe.load().job_memory_mib)
+    return Builder(toolchain, env, jobs, ccache.prepare(ctx))

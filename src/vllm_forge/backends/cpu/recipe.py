@@ -14,7 +14,8 @@ FOLDER = data.RECIPES / "cpu"
 
 
 class Library(Data):
-    targets: tuple[str, ...]
+    api: str | None = None
+    borrows: tuple[str, ...] = ()
     defines: dict[str, str]
 
 

@@ -33,6 +33,8 @@ class Variant(Data):
     """Variables that keep oneDNN and torch on a better CPU to the instructions of this variant."""
     attention_parts: int = 3
     """The steps that its attention is compiled in. See forge/attention_part.h."""
+    halves_long_files: bool = False
+    """Halves shorten the longest step, and add a little to the total."""
     companions: tuple[Variant, ...] = ()
     """Better libraries for some of its CPUs. They go in its wheel if the release has them."""
     tuning: tuple[str, ...] = ()

@@ -2,23 +2,25 @@
 
 Every file instantiates torch's templates anew, which is most of the time of a small one. So small
 files are compiled together, in a batch. Attention is far too long for one step, and is split.
+Another very long file is compiled in two halves, each with some of its functions.
 """
 
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterable
-from dataclasses import dataclass, replace
-from functools import cache
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property
 from os.path import normpath
 from pathlib import Path
 
 from vllm_forge.backends.cpu import cxx
 
 ATTENTION = "csrc/cpu/cpu_attn.cpp"
-COMPILED_WHOLE = f"{ATTENTION} did not compile in parts, so it is compiled whole"
+COMPILED_WHOLE = "{} did not compile in parts, so it is compiled whole"
 _KERNELS = "csrc/cpu"
 _BATCH_SECONDS = 14
+_LONG_SECONDS = 16
 _THROWS = "TORCH_CHECK(false"
 _DISPATCH = "CPU_ATTN_DISPATCH(HEAD_DIM, ISA_TYPE, KV_CACHE_IDX, ...)"
 
@@ -29,6 +31,8 @@ class Steps:
     """Those of each step, the longest step first."""
     splits_attention: bool
     amx_needs_bfloat16: bool = False
+    halved: Mapping[str, Mapping[str, bool]] = field(default_factory=dict)
+    """The functions of each file that is compiled in halves, and whether the file calls them."""
 
     def apart(self, alone: Collection[str]) -> Steps:
         """With each of these files in a step of its own."""
@@ -38,10 +42,11 @@ class Steps:
         return replace(self, files=tuple(filter(None, steps)))
 
     def without(self, failed: Collection[str]) -> Steps:
-        """`failed` has the first file of each batch that does not compile, or ATTENTION."""
+        """`failed` has the first file of each batch that does not compile, or a file in parts."""
         alone = [name for step in self.files if step[0] in failed for name in step]
         splits = self.splits_attention and ATTENTION not in failed
-        return replace(self.apart(alone), splits_attention=splits)
+        halved = {name: functions for name, functions in self.halved.items() if name not in failed}
+        return replace(self.apart(alone), splits_attention=splits, halved=halved)
 
 
 @dataclass(frozen=True)
@@ -50,7 +55,7 @@ class _File:
     own: cxx.Outline
     headers: tuple[cxx.Outline, ...]
 
-    @property
+    @cached_property
     def seconds(self) -> float:
         """A rough guess. Each `case` of a number and each dispatch tends to be a kernel more."""
         kernels = re.findall(r"\bcase \w*\d\w*:|DISPATCH\w*\(", self.own.code)
@@ -96,6 +101,18 @@ def _seconds(step: Iterable[_File]) -> float:
 
 def _can_be_batched(file: _File) -> bool:
     return file.name != ATTENTION and file.seconds <= _BATCH_SECONDS / 2 and file.own.is_contained
+
+
+def _halves(file: _File) -> dict[str, bool]:
+    """Empty for a file that stays whole. Each half would have its own copy of a variable."""
+    own = file.own
+    is_called = {name: len(re.findall(rf"\b{name}\s*\(", own.code)) > 1 for name in own.functions}
+    can_be_halved = (
+        list(is_called.values()).count(False) > 1
+        and not own.has_state
+        and all(header.words.isdisjoint(is_called) for header in file.headers)
+    )
+    return is_called if file.seconds > _LONG_SECONDS and can_be_halved else {}
 
 
 def _joins(file: _File, batch: list[_File]) -> bool:
@@ -155,4 +172,5 @@ def derive(source: Path) -> Steps:
     # The guess is too low for the files that are alone, rather than too high.
     steps = sorted(alone, key=_seconds, reverse=True) + sorted(batches, key=_seconds, reverse=True)
     names = tuple(tuple(file.name for file in step) for step in steps)
-    return Steps(names, splits_attention(source), amx_needs_bfloat16(source))
+    halved = {file.name: functions for (file,) in alone if (functions := _halves(file))}
+    return Steps(names, splits_attention(source), amx_needs_bfloat16(source), halved)

@@ -11,7 +11,6 @@ from typing import Any
 from vllm_forge.backends.cpu.steps import ATTENTION
 from vllm_forge.envs.toolchain import Toolchain
 
-FILE_NAME = "compile_commands.json"
 _KEPT = re.compile(r"-(?:[DUI]|std=|fopenmp|m(?!amx-fp8)).*")
 """The options that change what the code means. The others may be unknown to clang."""
 

@@ -11,12 +11,12 @@ import tomli_w
 
 from vllm_forge import process
 from vllm_forge.backends import common, upstream
-from vllm_forge.backends.cpu import deps, libraries, metadata, ninja, recipe, request
+from vllm_forge.backends.cpu import deps, libraries, metadata, ninja, request
 from vllm_forge.backends.cpu.develop import hook
 from vllm_forge.backends.cpu.develop.state import State
 from vllm_forge.backends.cpu.job import CpuJob
 from vllm_forge.context import Context, Failure
-from vllm_forge.envs import ccache, python, records, toolchain, uv
+from vllm_forge.envs import python, records, toolchain, uv
 from vllm_forge.errors import BuildError, HostError, RequestError
 from vllm_forge.matrix import catalog
 from vllm_forge.serving import filling
@@ -109,11 +109,8 @@ def make(ctx: Context, checkout: Path) -> State:
     gcc = toolchain.prepare(ctx, plan.platform)
     sync(libraries.portable(ctx, gcc), home / LIBRARIES)
     built: dict[str, Path] = {}
-    for dep in job.inputs.deps:
-        env = process.environment(path=[tools.bin])
-        jobs = common.jobs(ctx, recipe.load().job_memory_mib)
-        builder = ninja.Builder(gcc, env, jobs, ccache.prepare(ctx))
-        built[dep.name] = deps.build(ctx, dep.name, sources[dep.name], builder, built)
+    for build_library in deps.stages(ctx, sources, ninja.prepare(ctx, gcc, tools), built).values():
+        build_library()
     return State(
         key=made_from,
         toolkit=Path(sys.executable),

@@ -93,7 +93,7 @@ class Kernels:
         try:
             self._run(modules, steps.splits_attention(self._mirror), compiled)
         except StepsDoNotCompile:
-            self._ctx.reporter.warn(steps.COMPILED_WHOLE)
+            self._ctx.reporter.warn(steps.COMPILED_WHOLE.format(steps.ATTENTION))
             self._ctx.log.mark_recovered()
             self._run(modules, False, compiled)
         return sorted(set(compiled))
@@ -122,9 +122,9 @@ class Kernels:
         return compiled
 
     def write_commands(self) -> Path:
-        given = self._build / clangd.FILE_NAME
+        given = self._build / ninja.COMMANDS
         commands = clangd.adapt(given, self._mirror, self._checkout, self._places.toolchain)
-        path, text = self._home / clangd.FILE_NAME, json.dumps(commands, indent=1)
+        path, text = self._home / ninja.COMMANDS, json.dumps(commands, indent=1)
         if not path.exists() or path.read_text(encoding="utf-8") != text:
             files.write(path, text)
         return path
