@@ -43,9 +43,10 @@ class Case:
 
 
 CASES = {
-    "cold": Case("first", shared=True),  # it fills the store too
-    "unchanged": Case("first", shared=True),
-    "edited": Case("first", ("--patch", "edit.patch"), shared=True),
+    "cold": Case("first"),
+    "unchanged": Case("first"),
+    "edited": Case("first", ("--patch", "edit.patch")),
+    "filling": Case("one/machine", shared=True),
     "shared": Case("another/machine", shared=True),
     "cold-avx2": Case("avx2", ("--isa", "avx2")),
     "elsewhere": Case("with a space", ("--isa", "avx2", "--jobs", "3"), elsewhere=True),

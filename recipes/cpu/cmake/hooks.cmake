@@ -10,6 +10,7 @@
 #   FORGE_CPU_FLAGS   the flags of the CPU to build for
 #   FORGE_PAGE_SIZE   the largest page of a system that loads the wheel
 #   FORGE_TORCH_ROOT  the `torch` folder of the build environment
+#   FORGE_OPERATORS   a folder with shorter copies of torch's lists of operators, if any
 #   FORGE_KERNELS     the kernel targets to build, the least demanding first
 #   FORGE_KERNEL_FLAGS   the flags that each must have, for tools/check_flags.py
 #   FORGE_ADD_SOURCES, FORGE_ADD_DEFINES   what this release needs on top of upstream's lists
@@ -71,6 +72,12 @@ include("${CMAKE_CURRENT_LIST_DIR}/paths.cmake")
 forge_rename("${CMAKE_SOURCE_DIR}" vllm)
 forge_rename("${FORGE_RECIPE}" recipe)
 forge_rename("${FORGE_TORCH_ROOT}" torch)
+
+if(FORGE_OPERATORS)
+  include_directories(BEFORE "${FORGE_OPERATORS}")
+  forge_rename("${FORGE_OPERATORS}" operators)
+  add_compile_definitions(AT_PER_OPERATOR_HEADERS) # torch's headers then include what they call
+endif()
 
 add_library(forge_compat STATIC "${FORGE_RECIPE}/src/cxx_compat.cpp")
 set_target_properties(forge_compat PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)

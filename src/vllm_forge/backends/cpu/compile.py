@@ -7,6 +7,7 @@ import shlex
 import shutil
 from collections.abc import Collection
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ import tomli_w
 
 from vllm_forge import data
 from vllm_forge.backends import common, upstream
-from vllm_forge.backends.cpu import ninja, project, recipe, reuse, steps
+from vllm_forge.backends.cpu import ninja, operator_headers, project, recipe, reuse, steps
 from vllm_forge.backends.cpu.failures import Heed, StepsDoNotCompile
 from vllm_forge.backends.cpu.plan import CpuPlan
 from vllm_forge.context import Context, Failure
@@ -79,6 +80,8 @@ def wheel(
 
     def attempt(chosen: steps.Steps, out: Path) -> None:
         trees, heed = {project.SOURCE: source.path, project.RECIPE: recipe.FOLDER}, Heed(plan)
+        shorten = partial(operator_headers.write, [*trees.values()], places.torch / "include")
+        trees[project.OPERATORS] = ctx.store.entry("steps", [source.key, places.torch], shorten)
         with reuse.build_folder(ctx, folder, trees, _REWRITTEN), builder.environment(ctx) as env:
             upstream.copy_licences(table, source, folder)
             (folder / "pyproject.toml").write_text(tomli_w.dumps(settings(chosen)), "utf-8")

@@ -66,6 +66,9 @@ class Builder:
 
 
 def prepare(ctx: Context, toolchain: Toolchain, tools: Venv) -> Builder:
-    env = process.environment(path=[tools.bin]) | {"SOURCE_DATE_EPOCH": repair.EPOCH}
+    env = process.environment(path=[tools.bin]) | {
+        "SOURCE_DATE_EPOCH": repair.EPOCH,
+        "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",  # GCC runs faster with transparent huge pages
+    }
     jobs = common.jobs(ctx, recipe.load().job_memory_mib)
     return Builder(toolchain, env, jobs, ccache.prepare(ctx))

@@ -15,7 +15,7 @@ from vllm_forge.envs.toolchain import Toolchain
 from vllm_forge.envs.uv import Venv
 
 # What is synced into a build folder.
-SOURCE, RECIPE = "source", "recipe"
+SOURCE, RECIPE, OPERATORS = "source", "recipe", "operators"
 _FLAG_CHECK = "forge_flags"
 """The CMake target that checks the compiler's flags, before anything is compiled."""
 
@@ -103,6 +103,8 @@ def pyproject(
     configure_only: bool,
 ) -> dict[str, Any]:
     built = [_FLAG_CHECK] if configure_only else modules(plan, places.source)
+    # Not for `develop`, where the first call of another operator would compile every file again.
+    operators = {"FORGE_OPERATORS": str(folder / OPERATORS)}
     return {
         "build-system": {
             "requires": ["scikit-build-core"],
@@ -115,7 +117,7 @@ def pyproject(
                 "cmake": {
                     "source-dir": SOURCE,
                     "build-type": "Release",
-                    "define": cmake_defines(plan, folder, places, steps),
+                    "define": cmake_defines(plan, folder, places, steps) | operators,
                 },
                 "build": {"targets": built},
                 "install": {
