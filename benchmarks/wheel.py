@@ -22,7 +22,6 @@ from vllm_forge.wheels import manifest, result
 from vllm_forge.wheels.wheel import open_wheel
 
 _SCRIPTS = Path(__file__).with_name("scripts")
-_RUNS = 5
 
 
 def sandboxes(ctx: Context, stack: ExitStack, ours: Path, files: Sequence[Path]) -> list[Sandbox]:
@@ -38,7 +37,9 @@ def sandboxes(ctx: Context, stack: ExitStack, ours: Path, files: Sequence[Path])
     return [stack.enter_context(sandbox.install(ctx, shared, [wheel])) for wheel in wheels]
 
 
-def compare(ctx: Context, script: str, ours: Path, theirs: Path) -> list[dict[str, list[float]]]:
+def compare(
+    ctx: Context, script: str, ours: Path, theirs: Path, runs: int
+) -> list[dict[str, list[float]]]:
     record, name = manifest.read(ours), ctx.settings.model
     # Upstream's build needs its compiler's libstdc++, so both get it.
     platform = schema.targets()[record.target].platform
@@ -48,8 +49,8 @@ def compare(ctx: Context, script: str, ours: Path, theirs: Path) -> list[dict[st
     with ExitStack() as stack:
         boxes = sandboxes(ctx, stack, ours, [ours / record.wheels[0].file, theirs])
         model = [environment.model_folder(ctx, boxes[0].shared, name)] if name else []
-        for run in range(_RUNS):
-            ctx.reporter.note(f"run {run + 1} of {_RUNS}")
+        for run in range(runs):
+            ctx.reporter.note(f"run {run + 1} of {runs}")
             for box, found in zip(boxes, figures, strict=True):
                 argv = [box.venv.python, _SCRIPTS / f"{script}.py", box.home / "answer", *model]
                 failure = Failure(CheckError, "A wheel did not run.", f"See {ctx.log.path}.")
@@ -69,13 +70,14 @@ def main() -> None:
     parser.add_argument("result", type=Path)
     parser.add_argument("other", type=Path, help="the other wheel")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--runs", type=int, default=5)
     given = parser.parse_args()
     flags = {"smoke": "kernels", "model": given.model if given.measure == "tokens" else None}
     ctx = Context(settings.load(flags), Plain())
     try:
         with network.configured(ctx.settings):
             ours, theirs = compare(
-                ctx, given.measure, given.result.resolve(), given.other.resolve()
+                ctx, given.measure, given.result.resolve(), given.other.resolve(), given.runs
             )
     except ForgeError as error:
         raise SystemExit(f"{error.message}\n{error.advice}") from error
