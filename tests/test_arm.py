@@ -115,6 +115,15 @@ def test_a_symbol_that_no_text_shows_is_found_by_compiling_every_file(build, tmp
     assert "src/cpu/rnn.cpp.o" in build.ctx.log.path.read_text()
 
 
+def test_a_failed_trial_link_compiles_every_file_and_says_so(build, tmp_path, capsys):
+    twice = {f"src/common/{name}.cpp": "int twin() { return 1; }" for name in ("one", "two")}
+    files = tiny_vllm.ONEDNN | twice | {"src/cpu/rnn.cpp": ""}
+    acl, onednn = tiny_vllm.write(Path("acl"), tiny_vllm.ACL), tiny_vllm.write(Path("dnn"), files)
+    folder, _ = build(target=ARM.name, isa="armv82", dep=[f"acl={acl}", f"onednn={onednn}"])
+    assert "_Z6matmulv" not in open_wheel(next(folder.glob("*.whl"))).libraries[KERNELS].imports
+    assert "a trial link of onednn has failed" in capsys.readouterr().err
+
+
 def test_a_library_that_does_not_compile_is_named(build, tmp_path):
     acl = tiny_vllm.write(tmp_path / "acl", tiny_vllm.ACL | {"sve/kernel.cpp": "nonsense sve() {}"})
     onednn = tiny_vllm.write(tmp_path / "onednn", tiny_vllm.ONEDNN)

@@ -38,6 +38,7 @@ SOURCES = {
     "merge": "namespace outer::inner { template <> int merge<int>(int x) { return x; } }",
     "describe": 'std::string outer::inner::describe(const Gemm&) { return "gemm"; }',
     "plain": 'extern "C" { int in_c(void) { return 0; } }\nconst char* names[] = {"a"};',
+    "including": 'namespace outer::inner {\n#include "list.h"\n}',
     "user": "namespace outer::inner { std::string describe(const Gemm&); Gemm user() {throw;} }",
 }
 
@@ -45,6 +46,8 @@ SOURCES = {
 @pytest.mark.parametrize("name", SOURCES)
 def test_the_first_guess_is_the_file_that_defines_a_symbol(name):
     Path("all.h").write_text(HEADER)
+    Path("list.h").write_text('#include "body.h"')
+    Path("body.h").write_text("int in_a_header() { return 1; }")
     for each, text in SOURCES.items():
         Path(f"{each}.cpp").write_text(f'#include "all.h"\n{text}\n')
     subprocess.run(["g++", "-std=c++17", "-O1", "-c", f"{name}.cpp"], check=True)
@@ -56,6 +59,13 @@ def test_the_first_guess_is_the_file_that_defines_a_symbol(name):
     for symbol in symbols:
         first, *_, last = index.guesses([symbol])
         assert (symbol, first, last) == (symbol, {name}, set(SOURCES))
+
+
+def test_a_name_that_a_macro_ends_is_found_before_every_file_is_tried():
+    Path("tracing.c").write_text("#define POINTER(name) name##_ptr_3\nint POINTER(trace_begin);")
+    Path("other.c").write_text("int trace;")
+    index = definitions.Index({each: Path(f"{each}.c") for each in ("tracing", "other")})
+    assert next(filter(None, index.guesses(["trace_begin_ptr_3"]))) == {"tracing"}
 
 
 @given(st.lists(st.from_regex(r"[a-z_][a-z_0-9]{0,12}", fullmatch=True), min_size=2, max_size=5))

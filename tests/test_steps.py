@@ -32,15 +32,17 @@ NOISE = ("// int no(); {", "/* } int no; */", 'static_assert(1\'000, "int no; { 
 )
 def test_the_names_of_a_file_are_found(parts, newline):
     lines = (line for name, (form, noise) in parts.items() for line in (form.format(name), noise))
-    found = cxx.outline(newline.join(lines))
+    found = cxx.Outline(newline.join(lines))
     assert (found.declared, found.is_contained) == (set(parts), True)
     assert "no" not in found.words
 
 
 @given(st.text(alphabet="ab_1 \n\\{}()<>;=:#\"'/*R"))
 def test_any_text_has_an_outline(text):
-    found = cxx.outline(text)
-    assert found.declared <= found.words
+    found = cxx.Outline(text)
+    assert found.declared.union(found.functions, *found.defined) <= found.words
+    assert all(name in found.code for name in (*found.macros, *found.includes))
+    assert {found.has_state, found.is_contained} <= {True, False}
 
 
 def derived(tmp_path, **files):
@@ -110,6 +112,29 @@ def test_a_batch_that_does_not_compile_falls_back_to_its_files(project):
     assert {"block_table.cpp.o", "input_batch.cpp.o"} <= set(project.compiled())
     project.build()
     assert "batch" not in project.said
+
+
+@pytest.mark.toolchain
+@pytest.mark.parametrize(("call", "warns"), [("at::gelu()", False), ("CALL(ge, lu)", True)])
+def test_an_operator_that_no_text_names_is_compiled_with_the_whole_lists(project, call, warns):
+    project.append(
+        "csrc/cpu/block_table.cpp",
+        "#include <torch/all.h>\n#define CALL(a, b) at::a##b()\n"
+        f'extern "C" int nine() {{ return {call}; }}',
+    )
+    assert kernels(project).nine() == 9
+    assert ("calls torch's `gelu` in a way that we did not see" in project.said) == warns
+    assert "batch" not in project.said
+
+
+@pytest.mark.toolchain
+def test_an_operator_that_torch_lacks_is_the_sources_own_error(project):
+    project.append(steps.ATTENTION, "int nine() { return at::gleu(); }")
+    running = project.start()
+    _, said = running.communicate(timeout=300)
+    assert running.returncode
+    assert "gleu" in said
+    assert "with all operators" not in said
 
 
 @pytest.mark.toolchain

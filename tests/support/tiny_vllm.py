@@ -253,6 +253,9 @@ def torch_wheel(folder, toolchain):
     files = {f"torch/include/{name}": "int from_torch();\n" for name in headers}
     files["torch/include/ATen/Dispatch.h"] = "inline auto torch_header() { return __FILE__; }\n"
     files["torch/include/torch/csrc/api/include/empty.h"] = ""
+    files["torch/include/ATen/Functions.h"] = "#include <ATen/ops/gelu.h>\n"
+    files["torch/include/ATen/ops/gelu.h"] = "namespace at {\ninline int gelu() { return 9; }\n}\n"
+    files["torch/include/torch/types.h"] += "#include <ATen/Functions.h>\nnamespace at {}\n"
     files["torch/version.py"] = "cuda = None\n"
     for name in ("libtorch_cpu.so", "libc10.so"):
         built = library(toolchain, folder, "int from_torch() { return 0; }", f"-Wl,-soname,{name}")

@@ -96,7 +96,7 @@ def wheel(
 ) -> Path:
     request = plan.request
     keys = [sources[name].key for name in (plugin.NAME, *(dep.name for dep in plan.deps))]
-    inputs: list[object] = [keys, request.target.soc_version, toolkit.home, toolkit.version, venv]
+    inputs: list[object] = [keys, request.target.soc_version, toolkit.home, venv]
     compilers = [toolkit.version, _users_variables(), _host_tools()]
     inputs += [toolkit.ops, compilers, toolkit_sha256()]
     # Kept until the wheel is whole, so that an interrupted build resumes.

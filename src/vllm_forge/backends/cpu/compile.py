@@ -6,8 +6,7 @@ import json
 import shlex
 import shutil
 from collections.abc import Collection
-from dataclasses import asdict
-from functools import partial
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +15,7 @@ import tomli_w
 from vllm_forge import data
 from vllm_forge.backends import common, upstream
 from vllm_forge.backends.cpu import ninja, operator_headers, project, recipe, reuse, steps
-from vllm_forge.backends.cpu.failures import Heed, StepsDoNotCompile
+from vllm_forge.backends.cpu.failures import Heed, OperatorIsLeftOut, StepsDoNotCompile
 from vllm_forge.backends.cpu.plan import CpuPlan
 from vllm_forge.context import Context, Failure
 from vllm_forge.errors import BuildError
@@ -42,6 +41,13 @@ def _derived(ctx: Context, source: Source) -> steps.Steps:
 
     kept = json.loads((ctx.store.entry("steps", source.key, make) / "steps.json").read_bytes())
     return steps.Steps(**kept | {"files": tuple(map(tuple, kept["files"]))})
+
+
+def _operator_lists(ctx: Context, source: Source, torch: Path, whole: bool) -> Path:
+    def make(out: Path) -> None:
+        operator_headers.write([source.path, recipe.FOLDER], torch / "include", out, whole)
+
+    return ctx.store.entry("steps", [source.key, torch, whole], make)
 
 
 def _announce(ctx: Context, planned: steps.Steps, failed: Collection[str]) -> None:
@@ -79,9 +85,9 @@ def wheel(
         return project.pyproject(plan, table, folder, places, chosen, configure_only)
 
     def attempt(chosen: steps.Steps, out: Path) -> None:
-        trees, heed = {project.SOURCE: source.path, project.RECIPE: recipe.FOLDER}, Heed(plan)
-        shorten = partial(operator_headers.write, [*trees.values()], places.torch / "include")
-        trees[project.OPERATORS] = ctx.store.entry("steps", [source.key, places.torch], shorten)
+        lists = _operator_lists(ctx, source, places.torch, whole=chosen.has_all_operators)
+        trees = {project.SOURCE: source.path, project.RECIPE: recipe.FOLDER}
+        trees[project.OPERATORS], heed = lists, Heed(plan, operator_headers.left_out(lists))
         with reuse.build_folder(ctx, folder, trees, _REWRITTEN), builder.environment(ctx) as env:
             upstream.copy_licences(table, source, folder)
             (folder / "pyproject.toml").write_text(tomli_w.dumps(settings(chosen)), "utf-8")
@@ -99,8 +105,15 @@ def wheel(
                 if (simpler := chosen.without(error.names)) == chosen:
                     raise error.cause from None
                 _announce(ctx, chosen, error.names)
-                ctx.log.mark_recovered()
                 chosen = simpler
+            except OperatorIsLeftOut as error:
+                ctx.reporter.warn(
+                    f"the source calls torch's `{error.name}` in a way that we did not see, so "
+                    "it is compiled again with all operators; include that operator's header "
+                    "from ATen/ops to avoid this"
+                )
+                chosen = replace(chosen, has_all_operators=True)
+            ctx.log.mark_recovered()
 
     inputs = [source.key, settings(planned)]
     return next(ctx.store.entry("compiled", inputs, make).glob("*.whl"))

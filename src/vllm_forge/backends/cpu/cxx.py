@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from functools import cached_property
+from os.path import normpath
+from pathlib import Path
 
 _COMMENT_OR_TEXT = re.compile(
     r"""//[^\n]*|/\*.*?(?:\*/|\Z)|R"(\w*)\(.*?(?:\)\1"|\Z)|"(?:\\.|[^"\\\n])*"?"""
@@ -26,26 +28,6 @@ _KEYWORDS = _TYPE_KEYWORDS | {
     *("alignas", "__attribute__", "const", "decltype", "final", "noexcept", "operator"),
     *("override", "requires", "sizeof", "static_assert", "void"),
 }
-
-
-@dataclass(frozen=True)
-class Outline:
-    code: str
-    """Without its comments."""
-    words: frozenset[str]
-    declared: frozenset[str]
-    """Outside of any function or class."""
-    defined: frozenset[tuple[str, ...]]
-    """The functions, variables and template instances, each with the classes that it names."""
-    functions: tuple[str, ...]
-    """Those that are neither templates, nor inline, nor static, in order."""
-    has_state: bool
-    """Whether a variable may keep its value from one call to the next."""
-    macros: frozenset[str]
-    includes: tuple[str, ...]
-    """Those in quotes."""
-    is_contained: bool
-    """Whether only `declared` and `macros` can change the meaning of the code that follows it."""
 
 
 def _statements(tokens: Sequence[str]) -> Iterator[list[str]]:
@@ -115,29 +97,94 @@ def _is_variable(statement: Sequence[str]) -> bool:
     return len(statement) > 1 and not has_body and harmless.isdisjoint(statement)
 
 
-def outline(text: str) -> Outline:
-    def keep_texts(found: re.Match[str]) -> str:
-        return " " if found[0].startswith(("/", 'R"')) else found[0]
+def _keep_texts(found: re.Match[str]) -> str:
+    return " " if found[0].startswith(("/", 'R"')) else found[0]
 
-    code = _COMMENT_OR_TEXT.sub(keep_texts, re.sub(r"\\\r?\n", "", text))
-    directives = _DIRECTIVE.findall(code)
-    bare = _COMMENT_OR_TEXT.sub(" ", code)
-    *statements, unclosed = _statements(_TOKEN.findall(_DIRECTIVE.sub("", bare)))
-    macros = {
-        name for kind, rest in directives if kind == "define" for name in _WORD.findall(rest)[:1]
-    }
-    includes = (re.match(r'"(.+?)"', rest) for kind, rest in directives if kind == "include")
-    spreads = _SPREADS.search("\n".join(map(" ".join, directives))) or any(
-        each[:2] == ["using", "namespace"] for each in statements
-    )
-    return Outline(
-        code=code,
-        words=frozenset(_WORD.findall(bare)),
-        declared=frozenset(name for each in statements for name in _declared(each)),
-        defined=frozenset(filter(None, map(_defined, statements))),
-        functions=tuple(name for each in statements for name in _plain_function(each)),
-        has_state=bool(_STATIC_VARIABLE.search(bare)) or any(map(_is_variable, statements)),
-        macros=frozenset(macros),
-        includes=tuple(found[1] for found in includes if found),
-        is_contained=not (spreads or unclosed),
-    )
+
+class Outline:
+    """Each answer is worked out when it is first asked for."""
+
+    def __init__(self, text: str) -> None:
+        self.code = _COMMENT_OR_TEXT.sub(_keep_texts, re.sub(r"\\\r?\n", "", text))
+        """Without its comments."""
+
+    @cached_property
+    def _bare(self) -> str:
+        return _COMMENT_OR_TEXT.sub(" ", self.code)
+
+    @cached_property
+    def _directives(self) -> list[tuple[str, str]]:
+        return _DIRECTIVE.findall(self.code)
+
+    @cached_property
+    def _parsed(self) -> list[list[str]]:
+        return list(_statements(_TOKEN.findall(_DIRECTIVE.sub("", self._bare))))
+
+    @property
+    def _closed(self) -> list[list[str]]:
+        return self._parsed[:-1]
+
+    @cached_property
+    def words(self) -> frozenset[str]:
+        return frozenset(_WORD.findall(self._bare))
+
+    @cached_property
+    def declared(self) -> frozenset[str]:
+        """Outside of any function or class."""
+        return frozenset(name for each in self._closed for name in _declared(each))
+
+    @cached_property
+    def defined(self) -> frozenset[tuple[str, ...]]:
+        """The functions, variables and template instances, each with the classes that it names."""
+        return frozenset(filter(None, map(_defined, self._closed)))
+
+    @cached_property
+    def functions(self) -> tuple[str, ...]:
+        """Those that are neither templates, nor inline, nor static, in order."""
+        return tuple(name for each in self._closed for name in _plain_function(each))
+
+    @cached_property
+    def has_state(self) -> bool:
+        """Whether a variable may keep its value from one call to the next."""
+        return bool(_STATIC_VARIABLE.search(self._bare)) or any(map(_is_variable, self._closed))
+
+    @cached_property
+    def macros(self) -> frozenset[str]:
+        defines = (rest for kind, rest in self._directives if kind == "define")
+        return frozenset(name for rest in defines for name in _WORD.findall(rest)[:1])
+
+    @cached_property
+    def includes(self) -> tuple[str, ...]:
+        """Those in quotes."""
+        named = (re.match(r'"(.+?)"', rest) for kind, rest in self._directives if kind == "include")
+        return tuple(found[1] for found in named if found)
+
+    @cached_property
+    def is_contained(self) -> bool:
+        """Whether only `declared` and `macros` can change the meaning of the code after it."""
+        spreads = _SPREADS.search("\n".join(map(" ".join, self._directives))) or any(
+            each[:2] == ["using", "namespace"] for each in self._closed
+        )
+        return not (spreads or self._parsed[-1])
+
+
+class Reader:
+    """Reads each file once. A header is looked for beside its user, and then in `folders`."""
+
+    def __init__(self, *folders: Path) -> None:
+        self._folders, self._read = folders, dict[Path, Outline]()
+
+    def outline(self, path: Path) -> Outline:
+        if path not in self._read:
+            self._read[path] = Outline(path.read_text(encoding="utf-8-sig", errors="replace"))
+        return self._read[path]
+
+    def headers(self, path: Path) -> list[Path]:
+        """Also those that it includes through others."""
+        found = [path]
+        for file in found:  # it grows
+            for name in self.outline(file).includes:
+                places = (Path(normpath(each / name)) for each in (file.parent, *self._folders))
+                if (place := next(filter(Path.is_file, places), None)) and place not in found:
+                    found.append(place)
+        return found[1:]

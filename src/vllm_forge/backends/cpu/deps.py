@@ -90,15 +90,17 @@ class _Folder:
         argv: process.Argv = [self.builder.toolchain.tool("ar"), "qcsD", *options, path]
         self.ctx.run([*argv, *sorted(objects)], self._failure, env=self.env, cwd=self.build)
 
-    def link(self, whole: Collection[str], parts: Collection[str]) -> tuple[set[str], set[str]]:
-        """Returns the `parts` that `whole` needs, and the symbols that are still missing."""
+    def link(
+        self, whole: Collection[str], parts: Collection[str]
+    ) -> tuple[set[str], set[str]] | None:
+        """The `parts` that `whole` needs, and the symbols still missing. None if it fails."""
         self.archive(self.build / "parts.a", parts, "--thin")
         inputs = ["-Wl,--whole-archive", *sorted(whole), "-Wl,--no-whole-archive", "parts.a"]
         argv: process.Argv = [self.builder.toolchain.tool("g++"), *inputs, *_TRIAL_LINK]
         # In the run's log, these warnings would look like the cause of any later failure.
         log, lines = process.Log(self.build / "trial.log"), list[str]()
         if not process.run(argv, log, env=self.env, cwd=self.build, on_line=lines.append).ok:
-            return set(parts), {"the link has failed"}
+            return None
         return set(parts).intersection(lines), set(_MISSING.findall("\n".join(lines)))
 
 
@@ -113,7 +115,13 @@ def _compile_needed(folder: _Folder, sources: Mapping[str, Path], users: list[st
         if wanted:
             folder.compile(wanted)
             compiled |= wanted
-        taken, missing = folder.link([*users, *api], compiled - api)
+        if not (linked := folder.link([*users, *api], compiled - api)):
+            folder.ctx.reporter.warn(
+                f"a trial link of {folder.name} has failed, so all of its files are compiled"
+            )
+            folder.compile(sources)
+            return set(sources)
+        taken, missing = linked
         missing = {each for each in missing if definitions.names_in(each)[0] not in library.borrows}
         guesses = (guess - compiled for guess in index.guesses(missing))
         if not (missing and (wanted := next(filter(None, guesses), set()))):

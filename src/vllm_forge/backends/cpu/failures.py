@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
 from vllm_forge.backends.cpu import steps, tuning
@@ -13,9 +13,15 @@ from vllm_forge.errors import BuildError, step_failed
 _FAILED_HOOK = re.compile(r"^vllm-forge step ([\w-]+) failed: (.*)")
 """As recipes/cpu/cmake prints it."""
 _FAILED = re.compile(r"^FAILED: (?:\[code=\d+\] )?(\S+)")
-_OUR_STEP = re.compile(r"CMakeFiles/\w+\.dir/steps/\w+/(.+?\.cpp)(?:\.\d+\.cpp)?\.o")
-"""The object of a source that steps.cmake has written. It is named after its first file."""
-_HALF = re.compile(r"\.dir/steps/\w+/(\S+?\.cpp)\.\d+\.cpp\.o")
+_OUR_STEP = re.compile(r"CMakeFiles/\w+\.dir/steps/\w+/(\S+?\.cpp)(\.\d+\.cpp)?\.o")
+"""The object of a source that steps.cmake has written. It is named after its first file.
+
+A part of a file also has a number.
+"""
+_UNKNOWN_TO_TORCH = re.compile(
+    r"error: .(\w+). is not a member of .(?:at|torch)\b"
+    r"|error: .at::_ops::(\w+). has not been declared"
+)
 _MISSING_PART = re.compile(r"(?:undefined reference to|hidden symbol) .*forge_main_loop")
 
 
@@ -24,6 +30,13 @@ class TuningDoesNotCompile(Exception):
 
     def __init__(self, names: list[str]) -> None:
         self.left_out = dict.fromkeys(names, "it does not compile with this source")
+
+
+class OperatorIsLeftOut(Exception):
+    """The source calls an operator in a way that `operator_headers` has not seen."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
 
 
 class StepsDoNotCompile(Exception):
@@ -36,8 +49,9 @@ class StepsDoNotCompile(Exception):
 class Heed:
     """Call it with each line."""
 
-    def __init__(self, plan: CpuPlan) -> None:
-        self._plan = plan
+    def __init__(self, plan: CpuPlan, operators_left_out: Collection[str] = ()) -> None:
+        self._plan, self._operators_left_out = plan, operators_left_out
+        self._operators: list[str] = []
         self._hooks: list[tuple[str, str]] = []
         self._additions: list[str] = []
         self._steps: set[str] = set()
@@ -48,8 +62,10 @@ class Heed:
         self._additions += (n for n in tuning.blamed(line) if n in self._plan.tuning.applied)
         if _MISSING_PART.search(line):
             self._steps.add(steps.ATTENTION)
-        if "multiple definition of" in line and (halves := _HALF.findall(line)):
-            self._steps.update(halves)
+        if "multiple definition of" in line:
+            self._steps.update(name for name, part in _OUR_STEP.findall(line) if part)
+        unknown = map("".join, _UNKNOWN_TO_TORCH.findall(line))
+        self._operators += (name for name in unknown if name in self._operators_left_out)
         for output in _FAILED.findall(line):
             if ours := _OUR_STEP.fullmatch(output):
                 self._steps.add(ours[1])
@@ -63,6 +79,8 @@ class Heed:
         except BuildError as error:
             if self._hooks:
                 raise step_failed(*self._hooks[0], own_source=self._plan.own_source) from error
+            if self._operators:
+                raise OperatorIsLeftOut(self._operators[0]) from error
             if self._additions:
                 raise TuningDoesNotCompile(self._additions) from error
             if self._steps and not self._has_failed_alone:

@@ -10,8 +10,7 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cache, cached_property
-from os.path import normpath
+from functools import cached_property
 from pathlib import Path
 
 from vllm_forge.backends.cpu import cxx
@@ -33,6 +32,8 @@ class Steps:
     amx_needs_bfloat16: bool = False
     halved: Mapping[str, Mapping[str, bool]] = field(default_factory=dict)
     """The functions of each file that is compiled in halves, and whether the file calls them."""
+    has_all_operators: bool = False
+    """Otherwise torch's headers declare only those that the source names."""
 
     def apart(self, alone: Collection[str]) -> Steps:
         """With each of these files in a step of its own."""
@@ -74,22 +75,10 @@ class _File:
 
 
 def _read(source: Path) -> list[_File]:
-    @cache
-    def outline(path: Path) -> cxx.Outline:
-        return cxx.outline(path.read_text(encoding="utf-8-sig", errors="replace"))
-
-    def with_headers(path: Path) -> list[Path]:
-        found = [path]
-        for file in found:  # it grows
-            for name in outline(file).includes:
-                folders = (file.parent, source / "csrc")
-                places = filter(Path.is_file, (Path(normpath(each / name)) for each in folders))
-                found += [place for place in list(places)[:1] if place not in found]
-        return found
-
+    reader = cxx.Reader(source / "csrc")
     paths = {str(path.relative_to(source)): path for path in (source / _KERNELS).rglob("*.cpp")}
     return [
-        _File(name, outline(path), tuple(map(outline, with_headers(path)[1:])))
+        _File(name, reader.outline(path), tuple(map(reader.outline, reader.headers(path))))
         for name, path in sorted(paths.items())
         if path.is_file() and re.fullmatch(r"[\w/.-]+", name, re.ASCII)  # for CMake's lists
     ]
@@ -130,7 +119,7 @@ def splits_attention(source: Path) -> bool:
     if not all(map(Path.is_file, paths)):
         return False
     text, generator = (path.read_text(encoding="utf-8-sig", errors="replace") for path in paths)
-    found = cxx.outline(text)
+    found = cxx.Outline(text)
     return (
         _DISPATCH in generator
         and found.includes == ("cpu_attn_dispatch_generated.h",)
@@ -145,7 +134,7 @@ def amx_needs_bfloat16(source: Path) -> bool:
     """Whether AMX's attention can only throw for other types. vLLM compiles it for them too."""
     path = source / _KERNELS / "cpu_attn_amx.hpp"
     text = path.read_text(encoding="utf-8-sig", errors="replace") if path.is_file() else ""
-    code = cxx.outline(text).code
+    code = cxx.Outline(text).code
     general = dict(re.findall(r"(?ms)^class (TileGemm\w+) \{(.*?)^\};", code))
     used = set(re.findall(r"\battention<\s*(\w+)<?\s*(\w*)", code))
     return (

@@ -109,8 +109,10 @@ def make(ctx: Context, checkout: Path) -> State:
     gcc = toolchain.prepare(ctx, plan.platform)
     sync(libraries.portable(ctx, gcc), home / LIBRARIES)
     built: dict[str, Path] = {}
-    for build_library in deps.stages(ctx, sources, ninja.prepare(ctx, gcc, tools), built).values():
-        build_library()
+    if job.inputs.deps:
+        builder = ninja.prepare(ctx, gcc, tools)
+        for build_library in deps.stages(ctx, sources, builder, built).values():
+            build_library()
     return State(
         key=made_from,
         toolkit=Path(sys.executable),
