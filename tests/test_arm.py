@@ -118,7 +118,9 @@ def test_a_symbol_that_no_text_shows_is_found_by_compiling_every_file(build, tmp
 def test_a_failed_trial_link_compiles_every_file_and_says_so(build, tmp_path, capsys):
     twice = {f"src/common/{name}.cpp": "int twin() { return 1; }" for name in ("one", "two")}
     files = tiny_vllm.ONEDNN | twice | {"src/cpu/rnn.cpp": ""}
-    acl, onednn = tiny_vllm.write(Path("acl"), tiny_vllm.ACL), tiny_vllm.write(Path("dnn"), files)
+    files["CMakeLists.txt"] += f"target_sources(dnnl PRIVATE {' '.join(twice)})\n"
+    acl = tiny_vllm.write(Path("acl"), tiny_vllm.ACL | {"core/pooling.cpp": ""})
+    onednn = tiny_vllm.write(Path("dnn"), files)
     folder, _ = build(target=ARM.name, isa="armv82", dep=[f"acl={acl}", f"onednn={onednn}"])
     assert "_Z6matmulv" not in open_wheel(next(folder.glob("*.whl"))).libraries[KERNELS].imports
     assert "a trial link of onednn has failed" in capsys.readouterr().err
