@@ -84,16 +84,35 @@ class Int8Kernel:
     def process_weights_for_sgl(self, layer): ...
 """
 SETUP = """
+import os
+import subprocess
+
 import torch
-from setuptools import setup
+from setuptools import Extension, find_namespace_packages, setup
+from setuptools.command.build_ext import build_ext
 from setuptools_scm import get_version
 
+
+class cmake_build_ext(build_ext):
+    def build_extensions(self):
+        subprocess.check_call(["cmake", ".", "-DCMAKE_BUILD_TYPE=RelWithDebInfo", *defines])
+        for extension in self.extensions:
+            target = extension.name.rpartition(".")[2]
+            subprocess.check_call(["cmake", "--build", ".", f"--target={target}"])
+            subprocess.check_call(["cmake", "--install", ".", "--component", target])
+
+
+defines = []
+extensions = [Extension(f"vllm.{name}", []) for name in ("spinloop", "fs_io_C", "_C")]
 assert torch.version.cuda is None
 setup(
     name="vllm",
     version=get_version() + "+cpu",
     license_expression="MIT",
-    packages=["vllm"],
+    packages=find_namespace_packages(include=["vllm*"]),
+    include_package_data=True,
+    ext_modules=[] if os.environ["VLLM_TARGET_DEVICE"] == "empty" else extensions,
+    cmdclass={"build_ext": cmake_build_ext},
     package_data={"vllm": ["*.json"]},
     install_requires=["torch==2.14.0+cpu", "triton @ https://example.invalid/triton.whl"],
     extras_require={"bench": ["pandas; python_version > '3'"], "video": []},

@@ -12,9 +12,10 @@
 #   FORGE_TORCH_ROOT  the `torch` folder of the build environment
 #   FORGE_OPERATORS   a folder with shorter copies of torch's lists of operators, if any
 #   FORGE_KERNELS     the kernel targets to build, the least demanding first
+#   FORGE_EXTENSIONS  the other targets that setup.py builds
 #   FORGE_KERNEL_FLAGS   the flags that each must have, for tools/check_flags.py
 #   FORGE_ADD_SOURCES, FORGE_ADD_DEFINES   what this release needs on top of upstream's lists
-#   FORGE_COMPILE_OPTIONS, FORGE_LINK_OPTIONS   what `develop` adds to the kernel targets
+#   FORGE_COMPILE_OPTIONS, FORGE_LINK_OPTIONS   what `develop` adds to both kinds of target
 #   FORGE_TUNING_<target>, FORGE_FLAGS_<target>   our additions to a kernel target, and their flags
 
 if(NOT PROJECT_IS_TOP_LEVEL)
@@ -195,6 +196,30 @@ function(forge_tune target)
   endforeach()
 endfunction()
 
+# Our shorter copies of torch's headers are made for the kernels, so any other extension gets
+# torch's own. It keeps our Python.h, and those of its search paths that lie inside the wheel.
+function(forge_adjust_extension target)
+  if(NOT TARGET ${target})
+    forge_fail(extensions "setup.py builds the target ${target}, which the CMake files do not define")
+  endif()
+  get_target_property(type ${target} TYPE)
+  if(NOT type MATCHES "^(MODULE_LIBRARY|SHARED_LIBRARY|EXECUTABLE)$")
+    return()
+  endif()
+  set(ours "${CMAKE_BINARY_DIR}/python/forge")
+  configure_file("${FORGE_RECIPE}/include/Python.h" "${ours}/Python.h" COPYONLY NO_SOURCE_PERMISSIONS)
+  get_target_property(folders ${target} INCLUDE_DIRECTORIES)
+  list(REMOVE_ITEM folders "${FORGE_RECIPE}/include" "${FORGE_OPERATORS}")
+  set_property(TARGET ${target} PROPERTY INCLUDE_DIRECTORIES "${ours}" ${folders})
+  forge_drop_openblas(${target})
+  target_compile_options(${target} PRIVATE -UAT_PER_OPERATOR_HEADERS ${FORGE_COMPILE_OPTIONS})
+  target_link_options(${target} PRIVATE ${FORGE_LINK_OPTIONS})
+  get_target_property(paths ${target} INSTALL_RPATH)
+  list(FILTER paths INCLUDE REGEX "^[$]ORIGIN")
+  list(TRANSFORM paths PREPEND "LINKER:-rpath=")
+  target_link_options(${target} PRIVATE ${paths})
+endfunction()
+
 function(forge_adjust)
   forge_require(cpuinfo "vLLM's CMake files do not keep the CPU's flags in the variable CPUINFO")
   forge_require(torch "vLLM's CMake files do not call find_package(Torch)")
@@ -208,6 +233,9 @@ function(forge_adjust)
     COMMAND "${CMAKE_COMMAND}" -E touch flags-checked
     DEPENDS "${CMAKE_BINARY_DIR}/CMakeCache.txt" "${CMAKE_BINARY_DIR}/compile_commands.json")
   add_custom_target(forge_flags DEPENDS flags-checked)
+  foreach(target IN LISTS FORGE_EXTENSIONS)
+    forge_adjust_extension(${target})
+  endforeach()
   foreach(target IN LISTS FORGE_KERNELS)
     if(NOT TARGET ${target})
       forge_fail(kernel-targets "vLLM's CMake files define no target ${target}")

@@ -7,4 +7,5 @@ from types import SimpleNamespace
 
 from torch import utils as utils
 
+cpu = SimpleNamespace(get_capabilities=dict)  # ask_setup.py puts the target's here
 version = SimpleNamespace(cuda=None, hip=None, xpu=None)

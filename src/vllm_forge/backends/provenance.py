@@ -78,15 +78,16 @@ def finish(
     compiled: Path,
     facts: Sequence[tuple[str, str]],
     parts: Callable[[Wheel], Sequence[sbom.Part]] = lambda _: (),
-    package: Path | None = None,
+    shipped: Mapping[str, Path] = {},
     added: Mapping[str, str] = {},
 ) -> Path:
-    """`parts` must follow from `compiled`. `package` and `added` are as for `assemble`."""
+    """`parts` must follow from `compiled`. `shipped` and `added` are as for `assemble`."""
 
     def make(out: Path) -> None:
         wheel = read_wheel(compiled)
         assemble.assemble(
-            compiled, package, {**added, **sbom.files(wheel, parts(wheel), facts)}, out
+            compiled, shipped, {**added, **sbom.files(wheel, parts(wheel), facts)}, out
         )
 
-    return ctx.store.entry("wheels", [compiled, facts, package, added], make) / compiled.name
+    inputs = [compiled, facts, {name: str(path) for name, path in shipped.items()}, added]
+    return ctx.store.entry("wheels", inputs, make) / compiled.name

@@ -1,10 +1,12 @@
-"""What upstream's own packaging says: the metadata, and the files that it would ship."""
+"""What upstream's own packaging says: the metadata, the files that it ships, and its extensions."""
 
 from __future__ import annotations
 
+import filecmp
+import json
 import re
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from email import message_from_string
 from email.message import Message
@@ -20,19 +22,46 @@ from packaging.utils import canonicalize_name
 from vllm_forge import data, process
 from vllm_forge.context import Context, Failure
 from vllm_forge.envs.uv import Venv
-from vllm_forge.errors import BuildError
+from vllm_forge.errors import BuildError, RequestError
 from vllm_forge.matrix.schema import RequirementRules
 from vllm_forge.sources.tree import Source
 from vllm_forge.store.digest import file_sha256, tree_files, value_sha256
 
 # setuptools puts this test last, after the requirement's own marker in brackets.
 _EXTRA = re.compile(r"""(?:^|(?P<own>.*) and )extra == "(?P<extra>[^"]+)"$""")
+_RUST_FRONT_END = re.compile(r"vllm\.(vllm-rs|_rust_\w+)")
+_OURS_TO_DEFINE = re.compile(
+    r"CMAKE_(BUILD_TYPE|\w+_LAUNCHER|JOB_POOL\w+)|VLLM_(PYTHON_\w+|TARGET_DEVICE)|FETCHCONTENT_BASE_DIR"
+)
+TREE = "<source>"
+"""Stands for the top of the source in the value of a CMake variable."""
+_VERSION_FILE = "vllm/_version.py"
+
+
+@dataclass(frozen=True)
+class Extension:
+    name: str
+    """As it is imported."""
+    targets: tuple[str, ...]
+    components: tuple[str, ...]
+    """What CMake builds for it, and what it installs."""
+    optional: bool = False
+    """It need not make a library."""
+
+    @property
+    def stem(self) -> str:
+        """Its library's name in the wheel, without the ending."""
+        return self.name.replace(".", "/")
 
 
 @dataclass(frozen=True)
 class Upstream:
     distribution: Distribution
-    files: frozenset[str]
+    files: dict[str, Path]
+    """By their names in the wheel. Scripts and `data_files` are under `.data/`."""
+    extensions: tuple[Extension, ...]
+    defines: dict[str, str]
+    """The CMake variables that setup.py sets, apart from those that are ours to choose."""
 
     @property
     def metadata(self) -> Message:
@@ -40,22 +69,68 @@ class Upstream:
 
 
 def _apart_from_kernels(ctx: Context, source: Source) -> str:
-    """A hash of the source that an edit under csrc/ does not change. setup.py never looks there."""
+    """A hash of the source that an edit under csrc/ does not change, though a new file does."""
 
     def make(folder: Path) -> None:
-        names = (name for name in tree_files(source.path) if not name.startswith("csrc/"))
-        digest = value_sha256({name: file_sha256(source.path / name) for name in names})
+        digest = value_sha256(
+            {
+                name: name.startswith("csrc/") or file_sha256(source.path / name)
+                for name in tree_files(source.path)
+            }
+        )
         (folder / "sha256").write_text(digest, encoding="ascii")
 
     return (ctx.store.entry("digests", source.key, make) / "sha256").read_text(encoding="ascii")
 
 
-def describe(ctx: Context, source: Source, release: str, device: str, tools: Venv) -> Upstream:
-    stub = data.RECIPES / "torch_stub"
+def _list_as_tracked(tree: Path) -> None:
+    """setuptools ships the data files that git tracks, and without git those of this list."""
+    shutil.rmtree(tree / "vllm.egg-info", ignore_errors=True)
+    names = "\n".join(tree_files(tree))
+    (tree / "vllm.egg-info").mkdir()
+    (tree / "vllm.egg-info/SOURCES.txt").write_text(names, "utf-8", "replace")
+
+
+def _keep_generated(shipped: Path, source: Path, out: Path) -> None:
+    """Those of the shipped files that the source does not have under the same name."""
+    for name in tree_files(shipped):
+        original = source / name
+        if not original.is_file() or not (
+            name == _VERSION_FILE or filecmp.cmp(original, shipped / name, shallow=False)
+        ):
+            (out / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(shipped / name, out / name)
+
+
+def _check_buildable(ctx: Context, answer: dict[str, Any]) -> None:
+    others = [each["name"] for each in answer["extensions"] if not each["targets"]]
+    others += [name for name, is_optional in answer["rust"].items() if not is_optional]
+    if others:
+        raise RequestError(
+            f"setup.py builds {', '.join(others)} by other means than the CMakeLists.txt beside "
+            "it, which is all that we build.",
+            "Define it there with `define_extension_target`, and list it as a `CMakeExtension`. "
+            "Or build it yourself, and name the library in `package_data`.",
+        )
+    for name in answer["rust"]:
+        if not _RUST_FRONT_END.fullmatch(name):
+            ctx.reporter.warn(f"we compile no Rust, so the wheel lacks the optional {name}")
+
+
+def describe(
+    ctx: Context,
+    source: Source,
+    release: str,
+    device: str,
+    tools: Venv,
+    arch: str = "",
+    cpu_flags: Sequence[str] = (),
+) -> Upstream:
+    """setup.py sees `arch` and `cpu_flags` in place of this machine's."""
 
     def make(folder: Path) -> None:
         env = process.environment(path=[tools.bin]) | {
-            "PYTHONPATH": str(stub),
+            "PYTHONPATH": str(data.RECIPES / "torch_stub"),
             "PYTHONDONTWRITEBYTECODE": "1",
             "SETUPTOOLS_SCM_PRETEND_VERSION": release,
             "VLLM_TARGET_DEVICE": device,
@@ -66,17 +141,37 @@ def describe(ctx: Context, source: Source, release: str, device: str, tools: Ven
         with ctx.store.scratch() as scratch:
             # setup.py writes into its tree, and the stored one must not change.
             tree, shipped = shutil.copytree(source.path, scratch / "tree"), scratch / "shipped"
-            # The archive's own list of files is the CUDA build's, from a git checkout.
-            shutil.rmtree(tree / "vllm.egg-info", ignore_errors=True)
-            for command in (["dist_info", "-o", folder], ["build_py", "--build-lib", shipped]):
-                ctx.run([tools.python, "setup.py", "-q", *command], failure, env=env, cwd=tree)  # type: ignore[list-item]
-            names = sorted(str(p.relative_to(shipped)) for p in shipped.rglob("*") if p.is_file())
-        (folder / "files.txt").write_text("\n".join(names), encoding="utf-8")
+            _list_as_tracked(tree)
+            answer = scratch / "answer.json"
+            ask = (tools.python, data.RECIPES / "ask_setup.py", arch, " ".join(cpu_flags), answer)
+            ship: process.Argv = [
+                *("build_py", "--build-lib", shipped),
+                *("build_scripts", "--build-dir", shipped / ".data/scripts", "--executable=python"),
+                *("install_data", "--install-dir", shipped / ".data/data"),
+            ]
+            ctx.run([*ask, "dist_info", "-o", folder], failure, env=env, cwd=tree)
+            ctx.run([*ask, *ship], failure, env=env, cwd=tree)
+            _keep_generated(shipped, source.path, folder / "generated")
+            said = json.loads(answer.read_bytes()) | {"files": list(tree_files(shipped))}
+            for each in said["extensions"]:
+                each["defines"] = [d.replace(str(tree.resolve()), TREE) for d in each["defines"]]
+        (folder / "answer.json").write_text(json.dumps(said), encoding="utf-8")
 
-    inputs = [_apart_from_kernels(ctx, source), release, device, tools]
+    inputs = [_apart_from_kernels(ctx, source), release, device, tools, arch, cpu_flags]
     folder = ctx.store.entry("metadata", inputs, make)
-    files = frozenset((folder / "files.txt").read_text(encoding="utf-8").splitlines())
-    return Upstream(Distribution.at(next(folder.glob("*.dist-info"))), files)
+    answer = json.loads((folder / "answer.json").read_bytes())
+    _check_buildable(ctx, answer)
+    files = {name: source.path / name for name in answer["files"]}
+    if (generated := folder / "generated").is_dir():
+        files |= {name: generated / name for name in tree_files(generated)}
+    extensions = tuple(
+        Extension(each["name"], tuple(each["targets"]), tuple(each["components"]), each["optional"])
+        for each in answer["extensions"]
+    )
+    given = (text.partition("=") for each in answer["extensions"] for text in each["defines"])
+    defines = {name.partition(":")[0]: value for name, _, value in given}
+    defines = {name: defines[name] for name in defines if not _OURS_TO_DEFINE.fullmatch(name)}
+    return Upstream(Distribution.at(next(folder.glob("*.dist-info"))), files, extensions, defines)
 
 
 def requirements(texts: Iterable[str], rules: RequirementRules) -> dict[str, list[str]]:

@@ -14,7 +14,6 @@ from pathlib import Path
 
 from wheel.wheelfile import WheelFile
 
-from vllm_forge.store.digest import tree_files
 from vllm_forge.wheels.repair import EPOCH
 
 
@@ -34,15 +33,16 @@ class _Reproducible(WheelFile):
         super().writestr(_member(member, 0) if isinstance(member, str) else member, data)
 
 
+def placed(name: str, wheel: Path) -> str:
+    """A wheel's `.data` folder starts with the wheel's name and version."""
+    return "-".join(wheel.name.split("-")[:2]) + name if name.startswith(".data/") else name
+
+
 def assemble(
-    compiled: Path, package: Path | None, added: Mapping[str, str | bytes], out: Path
+    compiled: Path, shipped: Mapping[str, Path], added: Mapping[str, str | bytes], out: Path
 ) -> None:
-    """`added` holds further files by their names in the wheel, and wins over the others."""
-    files = (
-        {f"{package.name}/{name}": package / name for name in tree_files(package)}
-        if package
-        else {}
-    )
+    """Both hold files by their names in the wheel. `added` wins over all others."""
+    files = {placed(name, compiled): path for name, path in shipped.items()}
     with zipfile.ZipFile(compiled) as parts, _Reproducible(out / compiled.name, "w") as wheel:
         made = {item.filename: item for item in parts.infolist() if not item.is_dir()}
         names = {*files, *made, *added} - {wheel.record_path}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib.metadata import distribution
 from pathlib import Path
 
@@ -61,3 +61,11 @@ def repair(
 
     inputs = [wheel, platform_tag, libraries, provided, compress]
     return next(ctx.store.entry("packaged", inputs, make).glob("*.whl"))
+
+
+def before_assembly(
+    ctx: Context, wheel: Path, platform_tag: str, libraries: Path, files: Mapping[str, Path]
+) -> Path:
+    """`files` join the wheel later, so the libraries among them are not looked for."""
+    own = sorted(Path(name).name for name in files if name.endswith(".so") or ".so." in name)
+    return repair(ctx, wheel, platform_tag, libraries, [*policy.FROM_TORCH, *own], compress=False)

@@ -17,10 +17,10 @@ from vllm_forge.backends.ascend.plan import AscendPlan
 from vllm_forge.backends.protocol import Build, Sources
 from vllm_forge.context import Context
 from vllm_forge.envs import ccache, python, runtime, uv
-from vllm_forge.errors import HostError
+from vllm_forge.errors import HostError, RequestError
 from vllm_forge.matrix.schema import RequirementRules
 from vllm_forge.smoke import levels, verdicts
-from vllm_forge.wheels import policy, repair
+from vllm_forge.wheels import assemble, policy, repair
 from vllm_forge.wheels.checks import Check
 from vllm_forge.wheels.manifest import File, Manifest, PluginBuilt, Requires, TorchUsed
 from vllm_forge.wheels.wheel import Wheel
@@ -35,6 +35,12 @@ class AscendBuild(Build):
         self._python = python.provide(ctx, plan.python)
         self._tools = common.build_tools(ctx, self._python)
         self._upstream = upstream.describe(ctx, sources["vllm"], stack.vllm, "empty", self._tools)
+        if names := ", ".join(each.name for each in self._upstream.extensions):
+            raise RequestError(
+                f"vLLM's setup.py builds {names} for the device `empty`, and we compile nothing "
+                "into vLLM's wheel for Ascend.",
+                "Move that code into the plugin, or leave it out for this device.",
+            )
         self._table = upstream.project_table(
             self._upstream.distribution, plan.version, RequirementRules()
         )
@@ -94,7 +100,8 @@ class AscendBuild(Build):
 
     def package(self, compiled: Sequence[Path]) -> list[Path]:
         ctx, plan, (vllm, built) = self._ctx, self._plan, compiled
-        vllm = provenance.finish(ctx, vllm, provenance.made_from(plan.vllm, plan.patches))
+        facts = provenance.made_from(plan.vllm, plan.patches)
+        vllm = provenance.finish(ctx, vllm, facts, shipped=self._upstream.files)
         if isinstance(plan.kernels, Cann):
             built = repair.repair(ctx, built, "auto", None, recipe.load().provided)
             facts = provenance.made_from(plan.plugin.origin, plan.plugin.patches)
@@ -105,7 +112,8 @@ class AscendBuild(Build):
 
     def audit(self, wheels: Sequence[Wheel]) -> list[Check]:
         target, record = self._plan.request.target, self.manifest(wheels, [])
-        return audit.audit(wheels, target, record, self.lock, self._upstream.files)
+        expected = {assemble.placed(name, wheels[0].path) for name in self._upstream.files}
+        return audit.audit(wheels, target, record, self.lock, expected)
 
     def smoke(self, wheels: Sequence[Wheel]) -> list[Check]:
         return self._checks.run_once(self._shared, wheels)

@@ -1,4 +1,4 @@
-"""vLLM's own wheel, for no device: its Python files and upstream's metadata."""
+"""vLLM's own wheel, for no device: upstream's metadata, which the package's files join later."""
 
 from __future__ import annotations
 
@@ -13,7 +13,6 @@ from vllm_forge.context import Context, Failure
 from vllm_forge.envs.uv import Venv
 from vllm_forge.errors import BuildError
 from vllm_forge.sources.tree import Source
-from vllm_forge.store.sync import sync
 from vllm_forge.wheels import repair
 
 
@@ -27,7 +26,7 @@ def wheel(
                 "sdist": {"inclusion-mode": "manual"},
                 "wheel": {
                     "cmake": False,
-                    "packages": ["vllm"],
+                    "packages": [],
                     "build-tag": str(build_number or ""),
                     "reproducible": True,
                 },
@@ -37,7 +36,6 @@ def wheel(
 
     def make(out: Path) -> None:
         with ctx.store.scratch() as project:
-            sync(source.path / "vllm", project / "vllm")
             upstream.copy_licences(table, source, project)
             (project / "pyproject.toml").write_text(tomli_w.dumps(settings), encoding="utf-8")
             ctx.run(

@@ -31,7 +31,7 @@ from vllm_forge.envs import python, runtime, toolchain
 from vllm_forge.host import resources
 from vllm_forge.matrix import catalog
 from vllm_forge.smoke import environment, verdicts
-from vllm_forge.wheels import repair, sbom
+from vllm_forge.wheels import assemble, repair, sbom
 from vllm_forge.wheels.checks import Check
 from vllm_forge.wheels.manifest import File, Manifest, Requires, TorchUsed, VariantBuilt
 from vllm_forge.wheels.wheel import Wheel
@@ -97,6 +97,8 @@ class CpuBuild(Build):
             self._tools,
             self._python_headers,
             self._built,
+            self._metadata.extensions,
+            self._metadata.defines,
         )
         table = self._metadata.table
         return compile.wheel(self._ctx, plan, source, table, places, self._builder, configure_only)
@@ -119,13 +121,13 @@ class CpuBuild(Build):
 
     def package(self, compiled: Sequence[Path]) -> list[Path]:
         bundled = libraries.portable(self._ctx, self._toolchain)
-        plan, package = self._inputs.plan, self._sources["vllm"].path / "vllm"
-        parts = repair.repair(self._ctx, compiled[0], plan.platform.tag, bundled, compress=False)
+        plan, files = self._inputs.plan, self._metadata.files
+        parts = repair.before_assembly(self._ctx, compiled[0], plan.platform.tag, bundled, files)
         added = {VARIANTS_FILE: additions.variants_json(plan.target, plan.variants)}
         facts = provenance.made_from(self._inputs.origin, self._inputs.patches)
         facts.append(("compiler", f"GCC {self._toolchain.gcc}"))
         facts += [(f"tuning:{name}", row.sha256) for name, row in plan.tuning.record.added.items()]
-        return [provenance.finish(self._ctx, parts, facts, self._bundled, package, added)]
+        return [provenance.finish(self._ctx, parts, facts, self._bundled, files, added)]
 
     def _bundled(self, wheel: Wheel) -> list[sbom.Part]:
         linked = (provenance.from_source(dep, self._sources[dep.name]) for dep in self._inputs.deps)
@@ -133,14 +135,15 @@ class CpuBuild(Build):
 
     def audit(self, wheels: Sequence[Wheel]) -> list[Check]:
         plan = self._inputs.plan
-        expected = self._metadata.files.union(
-            (
-                f"vllm/{module}.abi3.so"
-                for module in project.modules(plan, self._sources["vllm"].path)
-            ),
-            [] if "tcmalloc" in plan.target.lacks else [_TCMALLOC],
-            [VARIANTS_FILE, f"vllm-{plan.version}.dist-info/{sbom.FILE}"],
-        )
+        stems = [f"vllm/{variant.module}" for variant in plan.variants]
+        stems += [each.stem for each in self._metadata.extensions if not each.optional]
+        held = {name.partition(".")[0] for name in wheels[0].libraries}
+        expected = {
+            *(assemble.placed(name, wheels[0].path) for name in self._metadata.files),
+            *(f"{stem}.abi3.so" for stem in stems if stem not in held),
+            *([] if "tcmalloc" in plan.target.lacks else [_TCMALLOC]),
+            *(VARIANTS_FILE, f"vllm-{plan.version}.dist-info/{sbom.FILE}"),
+        }
         audit = CpuAudit(wheels[0], plan.target, expected)
         return verdicts.once(self._ctx, wheels, [plan.target, sorted(expected)], audit.checks)
 

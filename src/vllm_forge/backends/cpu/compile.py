@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 import shlex
 import shutil
 from collections.abc import Collection
@@ -60,6 +61,18 @@ def _announce(ctx: Context, planned: steps.Steps, failed: Collection[str]) -> No
         )
 
 
+def _refuse_native(build: Path) -> None:
+    """check_flags.py knows what the kernels must have. Any other code may choose its own flags."""
+    for item in json.loads((build / ninja.COMMANDS).read_bytes()):
+        found = re.search(r" (-m(?:arch|cpu|tune)=native)\b", item["command"])
+        if found and (build / item["output"]).exists():
+            raise BuildError(
+                f"{Path(item['file']).name} is compiled with {found[1]}, so the wheel would "
+                "depend on the CPU of the machine that builds it.",
+                "Name the instructions that it needs in your CMake file, such as -mavx2.",
+            )
+
+
 def wheel(
     ctx: Context,
     plan: CpuPlan,
@@ -94,6 +107,7 @@ def wheel(
             argv = common.build_wheel(places.tools, out)
             with heed.explaining():
                 builder.run(ctx, argv, failure, env | variables(plan), folder, heed)
+            _refuse_native(folder / reuse.BUILD)
             shutil.copy(folder / reuse.BUILD / ninja.COMMANDS, out)
 
     def make(out: Path) -> None:

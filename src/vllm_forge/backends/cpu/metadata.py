@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from vllm_forge.backends import common, upstream
-from vllm_forge.backends.cpu import recipe
+from vllm_forge.backends.cpu import project, recipe
 from vllm_forge.backends.cpu.plan import CpuPlan
 from vllm_forge.context import Context
 from vllm_forge.envs import extras, runtime
@@ -18,16 +19,21 @@ from vllm_forge.sources.tree import Source
 @dataclass(frozen=True)
 class Metadata:
     table: dict[str, Any]
-    files: frozenset[str]
-    """Those that upstream would ship."""
+    files: dict[str, Path]
+    """Those that setup.py ships, by their names in the wheel."""
     lock: str
     links: dict[str, tuple[str, ...]]
     extras: extras.Extras
+    extensions: tuple[upstream.Extension, ...]
+    """What setup.py builds beside the kernels, which the plan chooses."""
+    defines: dict[str, str]
+    """The CMake variables that a fork's setup.py sets."""
 
 
 def make(ctx: Context, plan: CpuPlan, source: Source, python: Python) -> Metadata:
     tools = common.build_tools(ctx, python)
-    described = upstream.describe(ctx, source, plan.release.version, "cpu", tools)
+    cpu = plan.platform.arch, project.cpu_flags(plan)
+    described = upstream.describe(ctx, source, plan.release.version, "cpu", tools, *cpu)
     table = upstream.project_table(described.distribution, plan.version, recipe.load().requirements)
     release, platform = plan.release, plan.platform
     tested = (
@@ -36,4 +42,6 @@ def make(ctx: Context, plan: CpuPlan, source: Source, python: Python) -> Metadat
     lock = runtime.lock(ctx, table["dependencies"], python, platform, release, tested)
     links = upstream.links(described.distribution, recipe.load().requirements)
     offered = extras.offered(described.metadata, links, python.minor, platform.arch)
-    return Metadata(table, described.files, lock, links, offered)
+    kernels = {f"vllm.{variant.module}" for variant in plan.target.all_variants}
+    others = tuple(each for each in described.extensions if each.name not in kernels)
+    return Metadata(table, described.files, lock, links, offered, others, described.defines)

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from vllm_forge.backends.cpu import recipe, reuse, tuning
 from vllm_forge.backends.cpu.plan import CpuPlan
 from vllm_forge.backends.cpu.steps import Steps
+from vllm_forge.backends.upstream import TREE, Extension
 from vllm_forge.envs.toolchain import Toolchain
 from vllm_forge.envs.uv import Venv
 
@@ -20,11 +21,16 @@ _FLAG_CHECK = "forge_flags"
 """The CMake target that checks the compiler's flags, before anything is compiled."""
 
 
-def modules(plan: CpuPlan, source: Path) -> list[str]:
-    """The kernels, and those of the helpers that this release has."""
-    lists = (source / "CMakeLists.txt").read_text(encoding="utf-8", errors="replace")
-    helpers = [name for name in recipe.load().helper_modules if name in lists]
-    return [*(variant.module for variant in plan.variants), *helpers]
+def targets(plan: CpuPlan, extensions: Sequence[Extension]) -> list[str]:
+    others = (target for each in extensions for target in each.targets)
+    return [*(variant.module for variant in plan.variants), *others]
+
+
+def cpu_flags(plan: CpuPlan) -> tuple[str, ...]:
+    """What setup.py and CMake see in place of the build host's CPU."""
+    # x86's variants take their flags from upstream's own lists, whichever of them are built.
+    cpu = plan.variants[-1] if plan.target.one_variant_a_wheel else plan.target.variants[0]
+    return cpu.cpu_flags
 
 
 @dataclass(frozen=True)
@@ -38,6 +44,9 @@ class Places:
     python_headers: Path | None
     """None for those of the tools' own Python."""
     deps: Mapping[str, Path]
+    extensions: Sequence[Extension] = ()
+    defines: Mapping[str, str] = field(default_factory=dict)
+    """These two are as in `Metadata`."""
 
 
 def cmake_defines(plan: CpuPlan, folder: Path, places: Places, steps: Steps) -> dict[str, str]:
@@ -49,9 +58,8 @@ def cmake_defines(plan: CpuPlan, folder: Path, places: Places, steps: Steps) -> 
         ]
         for variant in plan.variants
     }
-    # x86's variants take their flags from upstream's own lists, whichever of them are built.
-    cpu = plan.variants[-1] if plan.target.one_variant_a_wheel else plan.target.variants[0]
     defines = {
+        **{name: text.replace(TREE, str(folder / SOURCE)) for name, text in places.defines.items()},
         **toolchain.cmake_defines,
         "CMAKE_CXX_FLAGS_RELEASE": " ".join(settings.cxx_flags),
         "CMAKE_EXPORT_COMPILE_COMMANDS": "ON",
@@ -68,10 +76,11 @@ def cmake_defines(plan: CpuPlan, folder: Path, places: Places, steps: Steps) -> 
         "FORGE_LACKS": ";".join(plan.target.lacks),
         "FORGE_ONEDNN": plan.onednn,
         **{f"FORGE_{name.upper()}_ROOT": root for name, root in places.deps.items()},
-        "FORGE_CPU_FLAGS": " ".join(cpu.cpu_flags),
+        "FORGE_CPU_FLAGS": " ".join(cpu_flags(plan)),
         "FORGE_PAGE_SIZE": plan.platform.page_size,
         "FORGE_TORCH_ROOT": places.torch,
         "FORGE_KERNELS": ";".join(kernels),
+        "FORGE_EXTENSIONS": ";".join(name for each in places.extensions for name in each.targets),
         "FORGE_KERNEL_FLAGS": json.dumps(kernels),
         "FORGE_ADD_SOURCES": ";".join(plan.steering.add_sources),
         "FORGE_ADD_DEFINES": ";".join(plan.steering.add_defines),
@@ -102,7 +111,10 @@ def pyproject(
     steps: Steps,
     configure_only: bool,
 ) -> dict[str, Any]:
-    built = [_FLAG_CHECK] if configure_only else modules(plan, places.source)
+    built = targets(plan, places.extensions)
+    installed = [*targets(plan, ()), *(n for each in places.extensions for n in each.components)]
+    if configure_only:
+        built = installed = [_FLAG_CHECK]
     # Not for `develop`, where the first call of another operator would compile every file again.
     operators = {"FORGE_OPERATORS": str(folder / OPERATORS)}
     return {
@@ -121,7 +133,7 @@ def pyproject(
                 },
                 "build": {"targets": built},
                 "install": {
-                    "components": [*built, "tcmalloc"],
+                    "components": [*installed, "tcmalloc"],
                     "strip": True,
                 },
                 "wheel": {

@@ -55,7 +55,6 @@ class Recipe(DataFile):
     oldest_release: str
     why_not_older: str
     python_tag: str
-    helper_modules: tuple[str, ...]
     cxx_flags: tuple[str, ...]
     job_memory_mib: int
     build_types: dict[str, tuple[str, ...]]

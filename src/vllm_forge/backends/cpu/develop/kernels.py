@@ -100,7 +100,9 @@ class Kernels:
 
     def compile(self) -> list[str]:
         """Returns the files that were compiled."""
-        places, modules = self._places, project.modules(self._plan, self._mirror)
+        places, modules = self._places, project.targets(self._plan, self._places.extensions)
+        lists = (self._mirror / "CMakeLists.txt").read_text(encoding="utf-8", errors="replace")
+        modules += [name for name in ("spinloop", "fs_io_C") if name in lists]
         sync(recipe.FOLDER, self._home / project.RECIPE)
         try:
             compiled = self._run_whole_if_need_be(modules)
