@@ -29,7 +29,7 @@ LINES = st.lists(
 )
 
 
-@given(LINES, LINES, st.integers(0, 3))
+@given(LINES, LINES, st.integers(1, 3))
 def test_any_diff_turns_its_old_text_into_its_new(old, new, context):
     assume(old != new)
     diff = "".join(difflib.unified_diff(old, new, "a/f.txt", "b/f.txt", n=context))
@@ -46,7 +46,8 @@ def test_a_patch_as_editors_save_it_is_the_same_patch(tmp_path, saved):
 
 
 def test_a_hunk_follows_its_lines_when_they_move(tmp_path):
-    assert applied(tmp_path, CLEAN, "0\none\ntwo\nthree\n")[1] == {"f.txt": "0\none\n2\nthree\n"}
+    lower = CLEAN.replace("-1,3 +1,3", "-5,3 +5,3")
+    assert applied(tmp_path, lower, "0\none\ntwo\nthree\n")[1] == {"f.txt": "0\none\n2\nthree\n"}
 
 
 def test_files_are_added_and_removed(tmp_path):

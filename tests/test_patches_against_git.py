@@ -20,6 +20,7 @@ MESSAGES = [
     "Quote\n\n--- a/vllm/keep\n+++ b/vllm/keep\n@@ -1 +1 @@\n-keep\n+lost\n\nOnly in a: b",
     "Quote\n\n---\ndiff --git a/vllm/keep b/vllm/keep\nold mode 100644\nnew mode 100755\n\n@@",
 ]
+GUESSES = ("more than one place", "only above the hunk before", "not clear how many")
 ENV = {"PATH": os.environ["PATH"], "GIT_CONFIG_NOSYSTEM": "1", "LC_ALL": "C"}
 GIT = ["git", "-c", "user.name=Test", "-c", "user.email=test@example.invalid"]
 
@@ -100,7 +101,7 @@ def moved(rng, files):
     def more(content):
         lines = content.split("\n")
         end = "\r" if "\r\n" in content else ""
-        at = rng.choice([0, rng.randrange(len(lines))])
+        at = rng.choice([0, rng.randrange(len(lines)), len(lines) - 1])
         lines[at:at] = [line + end for line in rng.choices(LINES, k=rng.randint(0, 3))]
         return "\n".join(lines)
 
@@ -121,12 +122,20 @@ def ours(diff, files):
 
 def gits(diffs, files, words):
     write("gits", files)
-    flags = [f"-p{int('--no-prefix' not in words)}", *(["--unidiff-zero"] * ("-U0" in words))]
+    flags = [f"-p{int('--no-prefix' not in words)}"]
     for diff in filter(None, diffs):
         Path("g.patch").write_bytes(diff)
         if run("git", "apply", *flags, "../g.patch", cwd="gits").returncode:
             return None
     return state("gits")
+
+
+def agree(result, expected):
+    """We refuse what git refuses. Beyond that, we refuse only where git has to guess."""
+    if isinstance(result, dict):
+        assert result == expected
+    elif expected is not None:
+        assert any(cause in result for cause in GUESSES), result
 
 
 def check(rng, diff, by_commit, first, last, words):
@@ -136,18 +145,15 @@ def check(rng, diff, by_commit, first, last, words):
     if "not clear how many" in result:
         assert "--no-prefix" in words or "-ruN" in words
         return
-    if "-B" in words and "which exists" in result:  # git leaves out that it replaces a file
-        assert gits(by_commit, first, words) is None
+    agree(result, expected := gits(by_commit, first, words))
+    if isinstance(result, str):  # git cannot apply all that it writes
+        assert expected is None or "-U0" in words
         return
     assert result == state("last")
-    assert gits(by_commit, first, words) in (result, None)
     saved = b"\xef\xbb\xbf" + diff.replace(b"\n", b"\r\n")
     assert ours(saved if b"\r" in diff else saved.removesuffix(b"\r\n"), first) == result
     shifted = moved(rng, first)
-    # Without context, git looks for removed lines one line too early.
-    if "-U0" not in words and (expected := gits(by_commit, shifted, words)):
-        result = ours(diff, shifted)
-        assert result == expected or "more than one place" in result or "not clear" in result
+    agree(ours(diff, shifted), gits(by_commit, shifted, words))
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -168,7 +174,7 @@ def test_gits_diffs(seed):
         ["-c", f"diff.mnemonicPrefix={rng.randint(0, 1)}", "diff", commits[0]],
         rng.choice([["format-patch", "--stdout", commits[0]], ["show", *commits[1:]]]),
     ):
-        words = [f"-U{rng.randint(0, 3)}", *rng.choice([[], [], ["--no-prefix"]])]
+        words = [f"-U{rng.choice([0, 1, 1, 2, 3, 3])}", *rng.choice([[], [], ["--no-prefix"]])]
         words += rng.choice([["--no-renames"], ["-M"], ["-C"], ["-C", "-C"], ["-B", "-C"]])
         words += ["--stat"] * ("format-patch" in command)
         diff = run(*git, *command, *words).stdout
@@ -200,22 +206,78 @@ def test_diffs_of_two_folders(seed):
 
 
 def test_moved_hunks_among_repeated_lines():
-    rng, same = random.Random(0), 0
-    for _ in range(200):
+    rng, applied, refused = random.Random(0), 0, 0
+    for _ in range(400):
         old = rng.choices(["a\n", "b\n", "c\n"], k=20)
         new, now = list(old), list(old)
         for _ in range(2):
             at = rng.randint(0, len(new))
             new[at : at + rng.randint(0, 1)] = ["x\n"]
-        at = rng.choice([0, rng.randint(0, len(old))])
+        at = rng.choice([0, rng.randint(0, len(old)), len(old)])
         now[at : at + rng.randint(0, 1)] = rng.choices(old, k=rng.randint(0, 4))
         diff = "".join(difflib.unified_diff(old, new, "a/f", "b/f", n=rng.randint(1, 3))).encode()
         files = {"f": ("".join(now), "plain")}
-        if expected := gits([diff], files, []):
-            result = ours(diff, files)
-            assert result == expected or isinstance(result, str)
-            same += result == expected
-    assert same > 100
+        agree(result := ours(diff, files), expected := gits([diff], files, []))
+        applied, refused = applied + (result == expected), refused + (expected is None)
+    assert applied > 200
+    assert refused > 80
+
+
+EDIT = "--- a/f\n+++ b/f\n"
+ADD = "--- /dev/null\n+++ b/{}\n@@ -0,0 +1 @@\n+n\n"
+
+
+@pytest.mark.parametrize(
+    ("diff", "cause"),
+    [
+        (EDIT + "@@ -2,3 +2,4 @@\n b\n c\n d\n+n\n", "the end of f"),
+        (EDIT + "@@ -3,2 +3 @@\n c\n-d\n", "the end of f"),
+        (EDIT + "@@ -1,2 +1,3 @@\n+n\n b\n c\n", "the start of f"),
+        (EDIT + "@@ -1,3 +1,3 @@\n b\n-c\n+n\n d\n", "the start of f"),
+        (EDIT + "@@ -0,0 +1 @@\n+n\n", "the end of f"),
+        (EDIT + "@@ -3 +3 @@\n-c\n+n\n", "no context after it"),
+        (EDIT + "@@ -1,2 +1 @@\n-a\n b\n\n@@ -4,2 +3 @@\n d\n-e\n", "no complete file header"),
+        (EDIT + "@@ -4,2 +4,2 @@\n d\n-e\n\\\n+n\n", "does not fit"),
+        ("diff --git a/n b/n\n" + ADD.format("n"), "does not agree"),
+        (ADD.format("x/.GIT/config"), "outside the source"),
+        (ADD.format("git~1/config"), "outside the source"),
+        (
+            "diff --git a/.gitmodules b/.gitmodules\nnew file mode 120000\n"
+            + ADD.format(".gitmodules"),
+            "git forbids",
+        ),
+    ],
+)
+def test_what_git_refuses_is_refused(diff, cause):
+    files = {"f": ("a\nb\nc\nd\ne\n", "plain")}
+    assert gits([diff.encode()], files, []) is None
+    assert cause in ours(diff.encode(), files)
+
+
+def test_no_damage_to_a_patch_gets_past_us_that_git_refuses():
+    numbered = ["".join(f"{word} {n}\n" for n in range(12)) for word in "fghi"]
+    first = {name: (content, "plain") for name, content in zip("fghi", numbered, strict=True)}
+    last = {
+        "f": (numbered[0].replace("f 1\n", "").replace("f 11\n", "end"), "plain"),
+        "moved": (numbered[1].replace("g 5", "five"), "plain"),
+        "h": (numbered[2], "executable"),
+        "new": ("new\n", "plain"),
+    }
+    git = [*GIT, "--git-dir=repo", "--work-tree=work"]
+    run("git", "init", "-q", "--bare", "repo")
+    for files in (first, last):
+        write("work", files)
+        run(*git, "add", "-A")
+        run(*git, "commit", "-qm", "Change")
+    lines = run(*git, "diff", "-M", "HEAD^").stdout.splitlines(keepends=True)
+    assert ours(b"".join(lines), first) == state("work")
+    wrong = []
+    for at, line in enumerate(lines):
+        for instead in (b"", line * 2, b"\n" + line, b"note\n" + line, line[:-3] + b"\n"):
+            diff = b"".join([*lines[:at], instead, *lines[at + 1 :]])
+            if isinstance(result := ours(diff, first), dict):
+                wrong += [(line, instead)] * (result != gits([diff], first, []))
+    assert not wrong, wrong
 
 
 @pytest.mark.parametrize("then", ["rewritten", "swapped"])

@@ -162,8 +162,8 @@ def test_a_patch_that_does_not_fit_changes_nothing(text, cause):
     ("hunks", "text"),
     [
         ("@@ -2 +2 @@\n-a\n+b\n", "a\nx\na\n"),
-        ("@@ -1 +1 @@\n-x\n+y\n@@ -3 +3 @@\n-a\n+b\n", "0\n0\nx\na\na\n"),
-        ("@@ -1 +1 @@\n-x\n+y\n@@ -2,0 +3 @@\n+b\n", "0\nx\na\n"),
+        ("@@ -2,2 +2 @@\n-x\n y\n@@ -5,2 +4 @@\n-a\n a\n", "0\n0\n0\nx\ny\na\na\na\n"),
+        ("@@ -2,0 +3 @@\n+b\n", "0\nx\na\n"),
         ("@@ -2 +2,2 @@\n a\n+b\n", "x\na\nx\na\n"),
     ],
 )

@@ -12,6 +12,8 @@ _MAIL = re.compile(r"From [0-9a-f]{40,64} ")
 _COMMIT = re.compile(r"(From |commit )?[0-9a-f]{7,64}( |$)")
 _SIGNATURE = re.compile(r"-- ?\n(?!diff )[^-+ @\\\n]|-{14}\d")
 _HUNK = re.compile(r"@@ -(\d{1,9})(?:,(\d{1,9}))? \+\d+(?:,(\d{1,9}))? @@")
+_NO_NEWLINE = re.compile(rb"\\ .{9}")
+"""diff translates the words, so git asks only for this length."""
 _FIELD = re.compile(
     r"((?:old|new|new file|deleted file) mode|(?:rename|copy) (?:from|to)"
     r"|(?:similarity |dissimilarity )?index) (.+)"
@@ -180,8 +182,8 @@ class Reader:
         hunks = []
         while header := _HUNK.match(self.peek()):
             hunks.append(self.hunk(header, crlf=self.raw[at + 1].endswith("\r")))
-            while self.at < len(self.lines) and not self.peek().strip():
-                self.at += 1
+        while self.at < len(self.lines) and not self.peek().strip():
+            self.at += 1
         if not hunks:
             raise self.refuse("is not followed by a hunk header such as `@@ -1,3 +1,4 @@`", at + 1)
         sides: list[str | None] = []
@@ -202,7 +204,7 @@ class Reader:
         while self.at < len(self.lines) and (old or new or self.peek().startswith("\\")):
             line = self.raw[self.at].removesuffix("\r" if crlf else "")
             line = line if self.peek() else " " + line  # editors trim a blank line of context
-            if line[0] == "\\" and body:  # no newline at end of file
+            if _NO_NEWLINE.match(line.encode()) and body and body[-1].endswith("\n"):
                 body[-1] = body[-1].removesuffix("\n")
             else:
                 old, new = old - (line[0] in " -"), new - (line[0] in " +")
@@ -238,13 +240,15 @@ class Reader:
             raise self.refuse("has a file mode that git does not write", at)
         if self.peek().startswith(("Binary files ", "GIT binary patch")):
             raise self.refuse("changes a binary file", at)
-        verb = next((verb for verb in ("rename", "copy") if f"{verb} to" in fields), None)
+        if "new mode" in fields and "old mode" not in fields:
+            raise self.refuse("has a new mode without an old one", at)
+        verb = next(
+            (v for v in ("rename", "copy") if fields.keys() & {f"{v} from", f"{v} to"}), None
+        )
         moved = (fields.get(f"{verb} from", ""), fields.get(f"{verb} to", ""))
         added, deleted = "new file mode" in fields, "deleted file mode" in fields
         text = self.plain() if self.at_names() else None
-        if text:
-            added, deleted = added or not text.old, deleted or not text.new
-        elif (
+        if not text and (
             not (added or deleted or verb or after)
             or (blobs and not _EMPTY_BLOBS.match(blobs))
             or fields.get("similarity index", "100%") != "100%"
@@ -259,6 +263,7 @@ class Reader:
             (a, b)
             for a, b in splits
             if not verb or (f"/{a}".endswith(f"/{moved[0]}") and f"/{b}".endswith(f"/{moved[1]}"))
+            if text or verb or a.split("/")[-1] == b.split("/")[-1]
             if not text or (text.old, text.new) == (None if added else a, None if deleted else b)
         ]
         if not pairs or added + deleted + bool(verb) > 1:

@@ -6,6 +6,7 @@ The applier is our own: it runs before any toolchain is there, on hosts and bund
 from __future__ import annotations
 
 import os
+import re
 import shutil
 from contextlib import suppress
 from dataclasses import asdict, dataclass
@@ -20,6 +21,8 @@ from vllm_forge.sources.names import readable
 from vllm_forge.store.digest import value_sha256
 
 MAX_BYTES = 32 << 20
+_GIT_FOLDER = re.compile(r"(?i)(^|[/\\])(\.git|git~1)[. ]*($|[/\\:])")
+"""With the names that it has on other file systems."""
 _HOW = "Make it with `git diff` or `git format-patch` at the top of vLLM's source."
 _REBASE = "Rebase the patch on this release."
 
@@ -129,7 +132,7 @@ class _Draft:
         if old and new and not change.verb:  # such as FILE.orig and FILE
             old = new = new if self.get(new) else old
         for path in filter(None, (old, new)):
-            if {"..", ".git"}.intersection(path.parts):
+            if ".." in path.parts or _GIT_FOLDER.search(str(path)):
                 raise RequestError(f"{where} changes {path}, outside the source.", _HOW)
         if old and not file:
             if not (file := self.get(old)):
@@ -139,7 +142,11 @@ class _Draft:
         if file and (change.hunks or change.mode) and (file.mode == LINK) != change.was_link:
             raise BuildError(f"{where} and the source differ on whether {old} is a link.", _REBASE)
         text, mode = file or ("", 0o644)
-        text = hunks.changed(text, change.hunks, self.patch.name, str(old or new))
+        # Ours have little context, so that they fit many releases.
+        held = self.patch.origin == "user"
+        text = hunks.changed(
+            text, change.hunks, self.patch.name, str(old or new), held_to_ends=held
+        )
         if not new:
             if text:
                 raise BuildError(f"{where} deletes {old}, which has more lines here.", _REBASE)
@@ -149,6 +156,8 @@ class _Draft:
         mode = change.mode or mode
         if mode == LINK and not _stays_inside(new, text):
             raise RequestError(f"{where} links {new} to {text!r}, outside the source.", _HOW)
+        if mode == LINK and new.name.lower() == ".gitmodules":
+            raise RequestError(f"{where} makes {new} a link, which git forbids.", _HOW)
         self.files[new], self.last[new] = _File(text, mode), where
 
     def write(self) -> None:

@@ -90,11 +90,12 @@ def levels(changes: list[Change], tree: Path, patch: str) -> list[int]:
             return [max(possible, key=lambda n: (sum(exists(c, n) for c in edited), n == stated))]
     else:  # only the folders of new files can tell
         found = [reach.index(max(reach)) if any(reach) else possible[-1]]
+    paths = (_parts(name) for change in edited for name in change.names)
+    dropped = {tuple(parts[:level]) for parts in paths for level in range(len(parts) + 1)}
     for change in added:
         level = max(found[0], _stated(change))
-        dropped = [_parts(name)[:level] for other in edited for name in other.names]
         if (
-            _parts(change.names[-1])[:level] not in dropped
+            tuple(_parts(change.names[-1])[:level]) not in dropped
             if edited
             else found != [_stated(change)]
         ):
