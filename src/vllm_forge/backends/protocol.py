@@ -18,6 +18,7 @@ from vllm_forge.errors import RequestError
 from vllm_forge.host.numa import Node
 from vllm_forge.matrix.schema import Target
 from vllm_forge.serving.machine import Machine
+from vllm_forge.sources.origin import Origin
 from vllm_forge.sources.tree import Source
 from vllm_forge.wheels.artifact import Artifact
 from vllm_forge.wheels.audit import Audit
@@ -74,6 +75,8 @@ class Job(ABC):
     folder: Path
     required: Sequence[str] = ()
     patch_count = 0
+    origin: Origin | None = None
+    """Of vLLM's source. `plan` gives `patch` this source alone, under the name "vllm"."""
 
     @abstractmethod
     def preview(self) -> dict[str, Any]:

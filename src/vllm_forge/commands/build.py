@@ -9,6 +9,7 @@ from vllm_forge.backends.protocol import Job
 from vllm_forge.bundles import contents
 from vllm_forge.context import Context
 from vllm_forge.settings import refuse_other_backends
+from vllm_forge.store.download import is_downloaded
 from vllm_forge.wheels.result import check_destination
 
 _IN_EVERY_PLAN: dict[str, Any] = {
@@ -28,9 +29,21 @@ def open_job(ctx: Context) -> tuple[Context, Job]:
     return ctx, backend.job(ctx)
 
 
+def _try_patches(ctx: Context, job: Job) -> bool:
+    """The build finds the patched source in the cache."""
+    if not (ctx.settings.patch and job.origin):
+        return False
+    if (file := job.origin.archive) and not is_downloaded(ctx.store, file.file, file.sha256):
+        ctx.reporter.note(f"your patches were not tried, because {file.file} is not in the cache")
+        return False
+    job.patch({"vllm": job.origin.fetch(ctx)})
+    return True
+
+
 def plan(ctx: Context) -> dict[str, Any]:
     ctx, job = open_job(ctx)
-    return _IN_EVERY_PLAN | job.preview() | {"path": str(job.folder), "auto": ctx.choices}
+    tried = {"patches_tried": _try_patches(ctx, job)}
+    return _IN_EVERY_PLAN | job.preview() | tried | {"path": str(job.folder), "auto": ctx.choices}
 
 
 def env(ctx: Context) -> dict[str, Any]:

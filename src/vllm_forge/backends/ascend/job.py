@@ -32,6 +32,7 @@ class AscendJob(Job):
             ctx, target, plan.platform, self._device, plan.plugin.stack.cann
         )
         self.folder = ctx.settings.out / target.name / plan.folder
+        self.origin = plan.vllm
         self.required = self._checks.required
         self.patch_count = len(plan.patches) + len(plan.plugin.patches)
 
@@ -96,11 +97,10 @@ class AscendJob(Job):
     def patch(self, fetched: Sources) -> Sources:
         ctx, plan = self._ctx, self.plan
         release = plan.plugin.stack.vllm if plan.vllm.snapshot else None
-        return {
-            **fetched,
-            "vllm": tree.prepare(ctx, fetched["vllm"], plan.patches, release=release),
-            plugin.NAME: tree.prepare(ctx, fetched[plugin.NAME], plan.plugin.patches),
-        }
+        patched = {"vllm": tree.prepare(ctx, fetched["vllm"], plan.patches, release=release)}
+        if source := fetched.get(plugin.NAME):
+            patched[plugin.NAME] = tree.prepare(ctx, source, plan.plugin.patches)
+        return {**fetched, **patched}
 
     def environment(self, sources: Sources) -> AscendBuild:
         return AscendBuild(self._ctx, self.plan, sources, self._device)
