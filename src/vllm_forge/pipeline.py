@@ -11,6 +11,7 @@ from vllm_forge.context import Context
 from vllm_forge.errors import CheckError
 from vllm_forge.smoke import verdicts
 from vllm_forge.wheels import checks, result
+from vllm_forge.wheels.audit import lock_beside
 from vllm_forge.wheels.checks import Check
 from vllm_forge.wheels.manifest import Manifest
 from vllm_forge.wheels.wheel import Wheel, open_wheel
@@ -48,7 +49,7 @@ def _audited_wheels(ctx: Context, job: Job, ready: Build) -> tuple[list[Wheel], 
         with ctx.stage("audit") as stage:
             if checks.failed(result.earlier_checks(job.folder, paths)):
                 verdicts.forget(ctx, wheels)
-            audited = ready.audit(wheels)
+            audited = [*ready.audit(wheels), lock_beside(wheels, ready.lock)]
             stage.summary = checks.tally(audited)
             verdicts.judge(audited)
     return wheels, audited

@@ -14,7 +14,7 @@ from vllm_forge.errors import ForgeError, RequestError
 from vllm_forge.smoke import verdicts
 from vllm_forge.wheels import checks, result
 from vllm_forge.wheels.artifact import Artifact, open_artifact
-from vllm_forge.wheels.audit import outcome
+from vllm_forge.wheels.audit import lock_beside, outcome
 from vllm_forge.wheels.checks import Check
 
 
@@ -42,6 +42,7 @@ def audit_checks(artifact: Artifact, asked: str | None = None) -> list[Check]:
     return [
         outcome(manifest),
         *own.audit(artifact, name if name in own.targets() else record.target),
+        lock_beside(artifact.wheels, artifact.stored_lock),
     ]
 
 

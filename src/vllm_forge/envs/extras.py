@@ -10,6 +10,7 @@ from packaging.utils import canonicalize_name
 
 from vllm_forge.context import Context
 from vllm_forge.envs import runtime, uv
+from vllm_forge.envs.own_wheels import OwnWheel
 from vllm_forge.envs.python import Python
 from vllm_forge.errors import RequestError, invalid_choice
 from vllm_forge.matrix import catalog
@@ -59,19 +60,28 @@ def choose(names: Iterable[str], available: Extras) -> Extras:
 
 
 def lock(
-    ctx: Context, wanted: Extras, base: str, python: Python, platform: Platform, preferred: str = ""
+    ctx: Context,
+    wanted: Extras,
+    base: str,
+    python: Python,
+    platform: Platform,
+    preferred: str = "",
+    *,
+    own: Sequence[OwnWheel] = (),
 ) -> str:
     """Only what `base` lacks. No version in `base` moves: the wheel was checked with those."""
     requirements = [Requirement(text) for texts in wanted.values() for text in texts]
     linked = {canonicalize_name(each.name) for each in requirements if each.url}
     fixed = {name: pin for name, pin in uv.pins(base).items() if name not in linked}
-    excluded = {"vllm", *uv.TORCH_FAMILY, *catalog.defaults().never_loaded} - linked
+    excluded = {*uv.TORCH_FAMILY, *catalog.defaults().never_loaded} - linked
+    excluded |= set() if own else {"vllm", "vllm-ascend"}
     if ctx.store.bundle:  # it holds a linked wheel among all the others
         for each in filter(lambda each: each.url, requirements):
             each.url = None
     rules = uv.Rules(
         excluded=sorted(excluded),
         constraints=[f"{name}=={pin.version}" for name, pin in fixed.items()],
+        own=own,
     )
     tested = uv.pins(catalog.extras_lock().read_text(encoding="utf-8")) | uv.pins(preferred)
     kept = "".join(pin.text for pin in tested.values() if not pin.url)

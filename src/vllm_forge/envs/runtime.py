@@ -14,6 +14,7 @@ from packaging.utils import canonicalize_name
 from vllm_forge import process
 from vllm_forge.context import Context
 from vllm_forge.envs import uv
+from vllm_forge.envs.own_wheels import OwnWheel
 from vllm_forge.envs.python import Python
 from vllm_forge.matrix import catalog
 from vllm_forge.matrix.schema import Platform, Release
@@ -45,12 +46,14 @@ def lock(
     platform: Platform,
     release: Release,
     tested: Path | None,
+    own: OwnWheel | None = None,
 ) -> str:
     """`wanted`, without what a CPU never loads, or `release` lists as too new for the glibc."""
     too_new = release.too_new_for(platform.lock_glibc)
     requirements = [t for t in wanted if canonicalize_name(Requirement(t).name) not in too_new]
     preferred = tested_pins(ctx, tested)
-    rules = uv.Rules(excluded=catalog.defaults().never_loaded)
+    own = own or OwnWheel("vllm", release.version)
+    rules = uv.Rules(excluded=catalog.defaults().never_loaded, own=[own])
     inputs = [sorted(requirements), python.version, uv_platform(platform), preferred, rules]
 
     def make(folder: Path) -> None:

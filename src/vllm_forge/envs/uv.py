@@ -18,8 +18,9 @@ from uv import find_uv_bin
 from vllm_forge import indexes, process
 from vllm_forge.context import Context, Failure
 from vllm_forge.envs import records
+from vllm_forge.envs.own_wheels import OwnWheel
 from vllm_forge.envs.python import Python
-from vllm_forge.errors import DownloadError, HostError
+from vllm_forge.errors import DownloadError, HostError, RequestError
 from vllm_forge.settings import FLAT, PREFIX, VENDOR_INDEXES, usual_index
 from vllm_forge.store.download import NETWORK_ADVICE, TIMEOUT
 
@@ -31,6 +32,7 @@ _PIN = re.compile(
     r"^([A-Za-z0-9][\w.-]*)(?:===?([^\s;\\]+)| @ (\S+\.whl)).*(?:\n[ \t]+--hash=.*)*", re.MULTILINE
 )
 _NOT_INSTALLED = re.compile(r"Failed to install: \S+ \(([\w.-]+)==")
+_NO_EXTRA = re.compile(r"The package `([\w.-]+) @ .* does not have an extra named (`.*`)")
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,12 @@ def pins(lock: str) -> dict[str, Pin]:
     return {
         canonicalize_name(m[1]): Pin(m[2] or version_at(m[3]), m[0] + "\n", m[3]) for m in found
     }
+
+
+def without(lock: str, names: Collection[str]) -> str:
+    for name in pins(lock).keys() & names:
+        lock = re.sub(rf"(?m)^{re.escape(pins(lock)[name].text[:-1])}\n?", "", lock)
+    return lock
 
 
 def has_cpu_torch(lock: str) -> bool:
@@ -121,7 +129,7 @@ def vendor_index(ctx: Context, name: str) -> str | None:
     return _if_it_answers(ctx, name, index, VENDOR_INDEXES[name], yes, no)
 
 
-def _uv(ctx: Context, args: process.Argv, failure: Failure, **variables: str) -> None:
+def _uv(ctx: Context, args: process.Argv, failure: Failure, **variables: str) -> list[str]:
     """Addresses travel in variables, where no process list shows their passwords."""
     kept = ("UV_NATIVE_TLS", "UV_SYSTEM_CERTS", "UV_CONCURRENT_", "SSL_CLIENT_CERT")
     env = process.environment(network=True, prefixes=kept) | {
@@ -133,7 +141,7 @@ def _uv(ctx: Context, args: process.Argv, failure: Failure, **variables: str) ->
     }
     if ctx.store.offline:
         env["UV_OFFLINE"] = "1"
-    ctx.run([find_uv_bin(), *args], failure, env=env | variables, cwd=ctx.store.root)
+    return ctx.run([find_uv_bin(), *args], failure, env=env | variables, cwd=ctx.store.root)
 
 
 def _from_bundle(ctx: Context) -> list[str]:
@@ -247,6 +255,8 @@ class Rules:
     vendor_index: str | None = None
     from_vendor: Sequence[str] = ()
     """The packages that come from `vendor_index`."""
+    own: Sequence[OwnWheel] = ()
+    """They meet every requirement on their names, and stay out of the lock."""
 
 
 def _sources(routes: Mapping[str, tuple[str, Collection[str]]]) -> tuple[object, dict[str, str]]:
@@ -274,6 +284,16 @@ def _as_cpu_builds(lock: str, family: Collection[str]) -> str:
     return "".join(lines)
 
 
+def _blame_own_version(error: DownloadError, own: Mapping[str, str]) -> None:
+    for name, wheel in own.items():
+        if re.search(rf"depends? on {name}(\[.*?\])?[<>=!~]", " ".join(error.message.split())):
+            raise RequestError(
+                f"This result has {wheel}, and a dependency needs another version.\n"
+                + error.message.partition("\n")[2],
+                "Change that requirement in your source, or build a release that it accepts.",
+            ) from error
+
+
 def resolve(
     ctx: Context,
     requirements: Iterable[str],
@@ -298,21 +318,32 @@ def resolve(
         "pyproject.toml": tomli_w.dumps({"project": project, "tool": {"uv": table}}),
         "overrides.txt": "\n".join(rules.overrides),
         "excludes.txt": "\n".join(rules.excluded),
-        "constraints.txt": "\n".join(rules.constraints),
         "lock.txt": preferred,
     }
+    own = {wheel.name: f"{wheel.name} {wheel.version}" for wheel in rules.own}
     with ctx.store.scratch() as scratch:
+        stand_ins = (wheel.stand_in(scratch) for wheel in rules.own)
+        files["constraints.txt"] = "\n".join([*rules.constraints, *stand_ins])
         for name, text in files.items():
             (scratch / name).write_text(text, encoding="utf-8")
         # Relative names, because uv splits the value of --overrides at spaces.
         args: process.Argv = [
-            *("pip", "compile", "pyproject.toml", "--output-file", "lock.txt", "--quiet"),
+            *("pip", "compile", "pyproject.toml", "--output-file", "lock.txt"),
             *("--overrides", "overrides.txt", "--excludes", "excludes.txt", "--directory", scratch),
             *("--constraints", "constraints.txt"),
-            *("--generate-hashes", "--no-header", "--no-annotate", "--only-binary", ":all:"),
+            *("--no-header", "--no-annotate", "--only-binary", ":all:"),
             *("--python", python.executable, "--python-platform", platform),
             *_from_bundle(ctx),
         ]
         failure = Failure(DownloadError, "Could not resolve the dependencies.", advice)
-        _uv(ctx, args, failure, **logins)
-        return (scratch / "lock.txt").read_text(encoding="utf-8")
+        try:
+            _uv(ctx, [*args, "--generate-hashes", "--quiet"], failure, **logins)
+        except DownloadError as error:
+            _blame_own_version(error, own)
+            raise
+        lock = (scratch / "lock.txt").read_text(encoding="utf-8")
+        if own.keys() & pins(lock):  # --quiet hides uv's warnings, along with thousands of hashes
+            for name, extra in _NO_EXTRA.findall("\n".join(_uv(ctx, args, failure, **logins))):
+                wheel = own.get(name, name)
+                ctx.reporter.warn(f"{wheel} has no extra {extra}, which a dependency asks for")
+    return without(lock, own)

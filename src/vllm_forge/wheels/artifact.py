@@ -8,6 +8,7 @@ from pathlib import Path
 
 from packaging.utils import parse_wheel_filename
 
+from vllm_forge.envs import uv
 from vllm_forge.errors import CheckError, RequestError
 from vllm_forge.matrix.schema import Target
 from vllm_forge.store.digest import file_sha256
@@ -23,9 +24,14 @@ class Artifact:
     """Of a result folder; None for a lone wheel."""
 
     @property
-    def lock(self) -> str:
+    def stored_lock(self) -> str:
         assert self.record is not None
         return (self.path / self.record.lock.file).read_text(encoding="utf-8")
+
+    @property
+    def lock(self) -> str:
+        """What to install beside the wheels. An earlier vllm-forge could lock a second vLLM."""
+        return uv.without(self.stored_lock, [wheel.name for wheel in self.wheels])
 
     def disagreements(self, target: Target) -> Iterator[str]:
         """Where a result's manifest is not true of its wheels, or of `target`."""

@@ -6,7 +6,7 @@ import csv
 import posixpath
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
@@ -16,6 +16,7 @@ from packaging.tags import parse_tag
 from packaging.utils import canonicalize_name
 from wheel.wheelfile import WheelError, WheelFile
 
+from vllm_forge.envs import uv
 from vllm_forge.wheels import policy
 from vllm_forge.wheels.checks import Check
 from vllm_forge.wheels.policy import some
@@ -114,6 +115,15 @@ class Audit:
             {*recorded, *self.expected_files, f"{wheel.package}/_version.py"} - wheel.files
         ):
             yield f"it lacks {some(lost)}"
+
+
+def lock_beside(wheels: Sequence[Wheel], lock: str) -> Check:
+    def one_vllm() -> Iterator[str]:
+        for wheel in wheels:
+            if pin := uv.pins(lock).get(wheel.name):
+                yield f"the lock pins {wheel.name} {pin.version}, which {wheel.path.name} provides"
+
+    return outcome(one_vllm)
 
 
 def outcome(part: Callable[[], Iterator[str]]) -> Check:

@@ -126,11 +126,12 @@ class SetAudit:
     def lock(self) -> Iterator[str]:
         excused = {*recipe.load().drop, *self.target.drop, *self.record.left_out}
         excused.update(canonicalize_name(Requirement(t).name) for t in self.record.unresolved)
+        own = {wheel.name: uv.Pin(str(wheel.version), "") for wheel in (self.vllm, self.plugin)}
         for item in self._requirements():
             name, exact = canonicalize_name(item.name), pins.exact_version(item)
             if name in excused:
                 continue
-            if not (pin := self.locked.get(name)):
+            if not (pin := own.get(name) or self.locked.get(name)):
                 yield f"the lock lacks {item.name}"
             elif name in uv.TORCH_FAMILY and exact:
                 if Version(pin.version).public != Version(exact).public:

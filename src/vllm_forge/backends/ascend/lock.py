@@ -21,6 +21,7 @@ from vllm_forge.backends.ascend.request import AscendRequest
 from vllm_forge.backends.ascend.schema import AscendTarget, Stack
 from vllm_forge.context import Context
 from vllm_forge.envs import runtime, uv
+from vllm_forge.envs.own_wheels import OwnWheel
 from vllm_forge.envs.python import Python
 from vllm_forge.matrix import catalog
 from vllm_forge.matrix.schema import Platform, RequirementRules
@@ -94,6 +95,7 @@ def _resolve(
     python: Python,
     vllm: Iterable[str],
     source: Path,
+    wheels: Sequence[OwnWheel],
     cuda: bool,
 ) -> Lock:
     """With `cuda`, torch-npu is the version that the source pins, not that of upstream's table."""
@@ -114,13 +116,16 @@ def _resolve(
             ctx, needed, (r for r in own if canonicalize_name(r.name) not in settled)
         )
         exact = (item for item in own if item in wanted and pins.exact_version(item))
-        lacking = [item for item in exact if not _offers(ctx, main, item)]
+        ours = {wheel.name for wheel in wheels}
+        others = (item for item in exact if canonicalize_name(item.name) not in ours)
+        lacking = [item for item in others if not _offers(ctx, main, item)]
         unresolved = [item for item in lacking if not _offers(ctx, other, item)]
         rules = uv.Rules(
             overrides=[*overrides, *clashes],
             excluded=[*dropped, *(item.name for item in unresolved)],
             vendor_index=other,
             from_vendor=[item.name for item in lacking if item not in unresolved],
+            own=wheels,
         )
         requirements = {str(item) for item in wanted if item not in unresolved}
         text = uv.resolve(ctx, requirements, python, uv_platform, preferred, rules)
@@ -128,7 +133,7 @@ def _resolve(
             json.dumps([text, sorted(map(str, unresolved)), corrected + clashes])
         )
 
-    inputs = [wanted, dropped, overrides, python.version, uv_platform, preferred]
+    inputs = [wanted, dropped, overrides, python.version, uv_platform, preferred, wheels]
     folder = ctx.store.entry(
         "locks", [*inputs, corrected, uv.torch_index(ctx), published.huaweis_index(ctx)], resolve
     )
@@ -150,9 +155,14 @@ def make(
     python: Python,
     vllm: Sequence[str],
     source: Path,
+    own: OwnWheel | None = None,
 ) -> Lock:
     """`vllm` is that wheel's requirements, and `source` the plugin's."""
-    resolve = partial(_resolve, ctx, target, plugin, platform, python, vllm, source)
+    wheels = [
+        own or OwnWheel("vllm", plugin.stack.vllm),
+        OwnWheel(published.NAME, plugin.stack.plugin),
+    ]
+    resolve = partial(_resolve, ctx, target, plugin, platform, python, vllm, source, wheels)
     if not _cannot_import(found := resolve(cuda=False)):
         return found
     if _cannot_import(found := resolve(cuda=True)):
@@ -174,4 +184,5 @@ def without_building(
     described = upstream.describe(ctx, source, stack.vllm, "empty", common.build_tools(ctx, python))
     needs = upstream.requirements(described.distribution.requires or (), RequirementRules())[""]
     own = tree.prepare(ctx, plugin.origin.fetch(ctx), plugin.patches).path
-    return make(ctx, request.target, plugin, platform, python, needs, own), described
+    wheel = OwnWheel.of(described.metadata)
+    return make(ctx, request.target, plugin, platform, python, needs, own, wheel), described

@@ -14,6 +14,7 @@ from vllm_forge.backends.cpu.plan import promises_onednn
 from vllm_forge.backends.cpu.schema import CpuTarget
 from vllm_forge.context import Context
 from vllm_forge.envs import python, runtime
+from vllm_forge.envs.own_wheels import OwnWheel
 from vllm_forge.errors import RequestError, invalid_choice
 from vllm_forge.matrix import catalog
 from vllm_forge.matrix.schema import Platform, Release
@@ -85,7 +86,9 @@ def _lock(ctx: Context, artifact: Artifact, platform: Platform, interpreter: pyt
     wanted = upstream.requirements(wheel.requirements, rules)[""]
     release = catalog.release(wheel.version.public) or catalog.releases(Release)[-1]
     tested = catalog.tested_lock("runtime", release.version, platform.arch)
-    return runtime.lock(ctx, wanted, interpreter, platform, release, tested)
+    return runtime.lock(
+        ctx, wanted, interpreter, platform, release, tested, OwnWheel.of(wheel.metadata)
+    )
 
 
 def _source(ctx: Context, artifact: Artifact) -> Path:
