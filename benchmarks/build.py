@@ -26,8 +26,9 @@ _CORES = (8, 16, 64)
 _EDIT = """\
 --- a/csrc/cpu/activation.cpp
 +++ b/csrc/cpu/activation.cpp
-@@ -0,0 +1 @@
+@@ -1 +1,2 @@
 +extern "C" int edited_kernel() { return 1; }
+ #include "cpu_types.hpp"
 """
 
 

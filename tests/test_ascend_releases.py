@@ -148,8 +148,8 @@ def test_a_variants_label_is_not_part_of_its_name(context, server):
 
 def test_a_torch_npu_that_aborts_beside_a_cuda_torch_needs_the_cpu_build(context, shared):
     Path("p.patch").write_text(
-        "--- a/requirements.txt\n+++ b/requirements.txt\n@@ -17 +17 @@\n"
-        "-torch-npu==2.10.0.post4\n+torch-npu==2.10.0.post7\n"
+        "--- a/requirements.txt\n+++ b/requirements.txt\n@@ -17,2 +17,2 @@\n"
+        "-torch-npu==2.10.0.post4\n+torch-npu==2.10.0.post7\n torchvision==0.25.0\n"
     )
     ctx = context(target="ascend-310p", vllm="0.30.0", plugin_patch=["p.patch"])
     asked = picking.pick(ctx, request.from_settings(ctx.settings, ctx.host))

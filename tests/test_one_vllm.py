@@ -99,7 +99,9 @@ def test_the_lock_of_an_ascend_stack(offer, context):
     source = tiny_vllm.write(Path("plugin"), {"requirements.txt": "vllm-ascend==0.23.0\nplugin\n"})
     offer("plugin", "1", "vllm==0.23.0", "vllm_ascend>=0.23")
     target = ascend.targets()["ascend-910b"]
-    found = ascend_lock.make(context(), target, plugin, X86, PYTHON, ["sound"], source)
+    found = ascend_lock.make(
+        context(), target, plugin, X86, PYTHON, ["sound"], source, OwnWheel("vllm", "0.23.0")
+    )
     assert (versions(found.text), found.unresolved) == ({"plugin": "1", "sound": "1"}, ())
 
 
@@ -122,6 +124,6 @@ def test_a_build_with_such_a_lock_publishes_nothing(build, monkeypatch):
 def test_an_earlier_result_with_such_a_lock_installs_only_its_own(small_result, install, server):
     result = small_result(dependency="dep vllm==2")
     (server.root / "simple/vllm/vllm-2-py3-none-any.whl").unlink()
-    install(result)
+    assert "pins a second vLLM" in install(result)
     assert sorted(info.stem for info in installs.SITE.glob("*.dist-info")) == ["dep-1", "vllm-1"]
-    assert "warning" not in install(result).replace("warning: the lock", "")
+    assert "repairing" not in install(result)

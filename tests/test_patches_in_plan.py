@@ -10,9 +10,13 @@ from vllm_forge.matrix import catalog
 from vllm_forge.sources import origin
 
 ASCEND = ("--target=ascend-910b", "--kernels=prebuilt", "--vllm=0.23.0")
-TARGETS = [ASCEND]
+TARGETS = [ASCEND, ("--target=cpu-x86", "--isa=avx2", "--vllm=0.35.0")]
 FITS = "--- /dev/null\n+++ b/vllm/added.py\n@@ -0,0 +1 @@\n+A = 1\n"
 STALE = "--- a/setup.py\n+++ b/setup.py\n@@ -5,2 +5,3 @@\n not\n+new\n there\n"
+
+
+def release(target):
+    return target[-1].removeprefix("--vllm=")
 
 
 @pytest.fixture
@@ -28,7 +32,7 @@ def plan(forge, monkeypatch, server):
 
 @pytest.mark.parametrize("target", TARGETS)
 def test_on_the_users_source(plan, target):
-    fork = tiny_vllm.fork(Path("fork"), "0.23.0")
+    fork = tiny_vllm.fork(Path("fork"), release(target))
     done = plan(STALE, *target, "--source", fork)
     assert (done.returncode, "Hunk 1 of my.patch" in done.stderr) == (5, True)
     assert json.loads(plan(FITS, *target, "--source", fork).stdout)["patches_tried"] is True
@@ -45,7 +49,7 @@ def test_not_on_a_release_that_would_have_to_be_downloaded(plan, target):
 @pytest.mark.toolchain
 @pytest.mark.parametrize("target", TARGETS)
 def test_on_a_release_in_the_cache(warm, plan, monkeypatch, target):
-    origin.released("vllm", catalog.release("0.23.0").source).fetch(warm)
+    origin.released("vllm", catalog.release(release(target)).source).fetch(warm)
     monkeypatch.setenv("VLLM_FORGE_CACHE", str(warm.store.root))
     done = plan(STALE, *target)
     assert (done.returncode, "Hunk 1 of my.patch" in done.stderr) == (5, True)

@@ -1,6 +1,7 @@
 """The whole pipeline up to the audit, with the real toolchain, on a tiny vLLM."""
 
 import ctypes
+import difflib
 import json
 import subprocess
 import sys
@@ -11,6 +12,7 @@ from xml.etree import ElementTree
 import pytest
 from cyclonedx.schema import SchemaVersion
 from cyclonedx.validation.json import JsonStrictValidator
+from support import tiny_vllm
 from support.runs import KERNEL, Project
 from support.wheels import library
 
@@ -23,15 +25,15 @@ from vllm_forge.wheels.wheel import open_wheel
 pytestmark = pytest.mark.toolchain
 
 
-def patch(file, old, new, line):
-    Path("my.patch").write_text(
-        f"--- a/{file}\n+++ b/{file}\n@@ -{line} +{line} @@\n-{old}\n+{new}\n"
-    )
+def patch(file, old, new):
+    before = tiny_vllm.FILES[file]
+    sides = (text.splitlines(keepends=True) for text in (before, before.replace(old, new)))
+    Path("my.patch").write_text("".join(difflib.unified_diff(*sides, f"a/{file}", f"b/{file}")))
     return ["my.patch"]
 
 
 def kernel_patch(statement):
-    return patch("csrc/cpu/activation.cpp", "  return 1;", statement, 2)
+    return patch("csrc/cpu/activation.cpp", "  return 1;", statement)
 
 
 def test_a_result_is_whole(build, forge):
@@ -127,7 +129,7 @@ def test_a_failed_build_is_explained(warm_cache, tiny_index, tmp_path):
 def test_a_wheel_without_its_kernels_is_not_published(build):
     old = "  install(TARGETS ${name} LIBRARY DESTINATION vllm COMPONENT ${name})"
     with pytest.raises(CheckError, match="promises the avx2 kernels"):
-        build(patch=patch("CMakeLists.txt", old, old.replace("vllm", "elsewhere"), 14))
+        build(patch=patch("CMakeLists.txt", old, old.replace("vllm", "elsewhere")))
     assert not Path("dist").exists()
 
 

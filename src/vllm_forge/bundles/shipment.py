@@ -8,6 +8,7 @@ from pathlib import Path
 
 from vllm_forge.envs import python
 from vllm_forge.envs.extras import Extras
+from vllm_forge.envs.own_wheels import OwnWheel
 from vllm_forge.matrix.schema import CondaLock, Platform
 from vllm_forge.sources import deps
 
@@ -28,6 +29,7 @@ class Shipment:
     """Options that the other machine must not choose anew."""
     extras: Extras = field(default_factory=dict)
     """Those that its result offers."""
+    own: Sequence[OwnWheel] = ()
     not_included: Sequence[str] = ()
     further_locks: Sequence[str] = ()
     """Of what the checks install beside the packages of `lock`."""

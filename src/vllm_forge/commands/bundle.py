@@ -119,7 +119,9 @@ def bundle(ctx: Context) -> dict[str, Any]:
         with ctx.stage("lock") as stage:
             wanted = backend.shipment(ctx, inputs)
             if chosen := extras.choose(ctx.settings.extras, wanted.extras):
-                more = extras.lock(ctx, chosen, wanted.lock, wanted.python, wanted.platform)
+                more = extras.lock(
+                    ctx, chosen, wanted.lock, wanted.python, wanted.platform, own=wanted.own
+                )
                 wanted = replace(wanted, further_locks=[*wanted.further_locks, more])
             not_included = (*wanted.not_included, "models; the checks make their own")
             stage.summary = f"{len(uv.pins(wanted.lock))} dependencies"

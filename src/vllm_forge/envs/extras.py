@@ -67,14 +67,13 @@ def lock(
     platform: Platform,
     preferred: str = "",
     *,
-    own: Sequence[OwnWheel] = (),
+    own: Sequence[OwnWheel],
 ) -> str:
     """Only what `base` lacks. No version in `base` moves: the wheel was checked with those."""
     requirements = [Requirement(text) for texts in wanted.values() for text in texts]
     linked = {canonicalize_name(each.name) for each in requirements if each.url}
     fixed = {name: pin for name, pin in uv.pins(base).items() if name not in linked}
     excluded = {*uv.TORCH_FAMILY, *catalog.defaults().never_loaded} - linked
-    excluded |= set() if own else {"vllm", "vllm-ascend"}
     if ctx.store.bundle:  # it holds a linked wheel among all the others
         for each in filter(lambda each: each.url, requirements):
             each.url = None

@@ -46,13 +46,12 @@ def lock(
     platform: Platform,
     release: Release,
     tested: Path | None,
-    own: OwnWheel | None = None,
+    own: OwnWheel,
 ) -> str:
     """`wanted`, without what a CPU never loads, or `release` lists as too new for the glibc."""
     too_new = release.too_new_for(platform.lock_glibc)
     requirements = [t for t in wanted if canonicalize_name(Requirement(t).name) not in too_new]
     preferred = tested_pins(ctx, tested)
-    own = own or OwnWheel("vllm", release.version)
     rules = uv.Rules(excluded=catalog.defaults().never_loaded, own=[own])
     inputs = [sorted(requirements), python.version, uv_platform(platform), preferred, rules]
 

@@ -10,6 +10,7 @@ from pydantic import ValidationError
 
 from vllm_forge.context import Context
 from vllm_forge.envs import extras, uv
+from vllm_forge.envs.own_wheels import OwnWheel
 from vllm_forge.envs.python import Python
 from vllm_forge.errors import RequestError, first_problem
 from vllm_forge.matrix import catalog
@@ -67,6 +68,11 @@ def of(
     record = artifact.record
     assert record is not None
     needs, wheel = record.requires, artifact.wheels[0]
+    if artifact.lock != artifact.stored_lock:
+        ctx.reporter.warn(
+            "the lock pins a second vLLM, which is skipped; "
+            "build the result again to be rid of the packages that came with it"
+        )
     plain = Packages(
         arch=record.arch,
         python=needs.python,
@@ -85,5 +91,8 @@ def of(
     found = plain.model_copy(update={"extras": dict(sorted(wanted.items())), "extras_lock": then})
     if earlier and found == earlier.model_copy(update={"result": None}):
         return found
-    lock = extras.lock(ctx, wanted, plain.lock, python(), plain.platform, then) if wanted else ""
+    if not wanted:
+        return plain
+    own = [OwnWheel.of(each.metadata) for each in artifact.wheels]
+    lock = extras.lock(ctx, wanted, plain.lock, python(), plain.platform, then, own=own)
     return found.model_copy(update={"extras_lock": lock})

@@ -17,6 +17,7 @@ from vllm_forge.backends.ascend.plan import AscendPlan
 from vllm_forge.backends.protocol import Build, Sources
 from vllm_forge.context import Context
 from vllm_forge.envs import ccache, python, runtime, uv
+from vllm_forge.envs.own_wheels import OwnWheel
 from vllm_forge.errors import HostError, RequestError
 from vllm_forge.matrix.schema import RequirementRules
 from vllm_forge.smoke import levels, verdicts
@@ -45,7 +46,10 @@ class AscendBuild(Build):
             self._upstream.distribution, plan.version, RequirementRules()
         )
         wanted, tree = self._table["dependencies"], sources[plugin.NAME].path
-        resolved = lock.make(ctx, target, plan.plugin, plan.platform, self._python, wanted, tree)
+        own = OwnWheel.of(self._upstream.metadata)
+        resolved = lock.make(
+            ctx, target, plan.plugin, plan.platform, self._python, wanted, tree, own
+        )
         self.lock, self._unresolved = resolved.text, resolved.unresolved
         self._overrides = resolved.overrides
         pins = uv.pins(self.lock)

@@ -155,13 +155,10 @@ def make(
     python: Python,
     vllm: Sequence[str],
     source: Path,
-    own: OwnWheel | None = None,
+    own: OwnWheel,
 ) -> Lock:
     """`vllm` is that wheel's requirements, and `source` the plugin's."""
-    wheels = [
-        own or OwnWheel("vllm", plugin.stack.vllm),
-        OwnWheel(published.NAME, plugin.stack.plugin),
-    ]
+    wheels = [own, OwnWheel(published.NAME, plugin.stack.plugin)]
     resolve = partial(_resolve, ctx, target, plugin, platform, python, vllm, source, wheels)
     if not _cannot_import(found := resolve(cuda=False)):
         return found

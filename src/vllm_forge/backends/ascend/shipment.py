@@ -10,6 +10,7 @@ from vllm_forge.bundles.inputs import Inputs
 from vllm_forge.bundles.shipment import Shipment
 from vllm_forge.context import Context
 from vllm_forge.envs import ccache, extras, python
+from vllm_forge.envs.own_wheels import OwnWheel
 from vllm_forge.errors import RequestError
 from vllm_forge.matrix import catalog, options
 from vllm_forge.sources import deps, listing
@@ -49,6 +50,7 @@ def gather(ctx: Context, inputs: Inputs) -> Shipment:
         python=interpreter,
         lock=made.text,
         extras=extras.offered(described.metadata, {}, interpreter.minor, asked.arch),
+        own=[OwnWheel.of(described.metadata), OwnWheel(plugin.NAME, chosen.stack.plugin)],
         conda=[catalog.python_lock(interpreter.minor, asked.arch), *filter(None, [caching])],
         archives=[origin.fetch(ctx).path for origin in origins if origin.archive]
         + ([listing.fetch(ctx, plugin.NAME, wheel)] if wheel else []),

@@ -30,6 +30,7 @@ class CpuJob(Job):
         self.required = checks.required(
             ctx, plan.target, self.inputs.scope, plan.variants, plan.onednn != "none"
         )
+        self.origin = self.inputs.origin
         self.patch_count = len(self.inputs.patches)
         common.check_host(ctx, plan.target.name, plan.platform.toolchains)
 

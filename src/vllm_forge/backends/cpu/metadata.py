@@ -11,6 +11,7 @@ from vllm_forge.backends.cpu import project, recipe
 from vllm_forge.backends.cpu.plan import CpuPlan
 from vllm_forge.context import Context
 from vllm_forge.envs import extras, runtime
+from vllm_forge.envs.own_wheels import OwnWheel
 from vllm_forge.envs.python import Python
 from vllm_forge.matrix import catalog
 from vllm_forge.sources.tree import Source
@@ -22,6 +23,7 @@ class Metadata:
     files: dict[str, Path]
     """Those that setup.py ships, by their names in the wheel."""
     lock: str
+    own: OwnWheel
     links: dict[str, tuple[str, ...]]
     extras: extras.Extras
     extensions: tuple[upstream.Extension, ...]
@@ -39,9 +41,10 @@ def make(ctx: Context, plan: CpuPlan, source: Source, python: Python) -> Metadat
     tested = (
         None if release.borrowed else catalog.tested_lock("runtime", release.version, platform.arch)
     )
-    lock = runtime.lock(ctx, table["dependencies"], python, platform, release, tested)
+    own = OwnWheel.of(described.metadata)
+    lock = runtime.lock(ctx, table["dependencies"], python, platform, release, tested, own)
     links = upstream.links(described.distribution, recipe.load().requirements)
     offered = extras.offered(described.metadata, links, python.minor, platform.arch)
     kernels = {f"vllm.{variant.module}" for variant in plan.target.all_variants}
     others = tuple(each for each in described.extensions if each.name not in kernels)
-    return Metadata(table, described.files, lock, links, offered, others, described.defines)
+    return Metadata(table, described.files, lock, own, links, offered, others, described.defines)

@@ -38,6 +38,7 @@ def gather(ctx: Context, inputs: Inputs) -> Shipment:
         python=interpreter,
         lock=made.lock,
         extras=made.extras,
+        own=[made.own],
         further_locks=[catalog.test_tools_lock().read_text(encoding="utf-8")],
         conda=conda,
         archives=[fetched["vllm"].path] if needs.origin.archive else [],
