@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -29,6 +30,7 @@ CALL = (
 class Checkout:
     def __init__(self, folder, cache, index):
         self.source, self.prefix = tiny_vllm.fork(folder / "my fork"), folder / "env"
+        self.mirror = self.prefix / "vllm-forge/develop/source"
         self.variables = {"VLLM_FORGE_CACHE": str(cache), "VLLM_FORGE_TORCH_INDEX": index}
         self.variables["VLLM_FORGE_ASCEND_INDEX"] = "none"
 
@@ -43,7 +45,7 @@ class Checkout:
         """In the checkout, where Python would find the unsteered package first."""
         done = subprocess.run(
             [self.prefix / "bin/python", "-c", code],
-            env=os.environ | variables,
+            env=os.environ | {"PYTHONDONTWRITEBYTECODE": ""} | variables,
             cwd=self.source,
             capture_output=True,
             text=True,
@@ -67,6 +69,22 @@ def checkout(made):
     tiny_vllm.fork(made.source)
     made.develop()
     return made
+
+
+def returning(value, before=""):
+    return f'{before}\nextern "C" int activation() {{ return {value}; }}\n'
+
+
+def backdated(path, text):
+    """As `mv`, `cp -p` and `tar` leave a file."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text)
+    os.utime(path, (1e9, 1e9))
+
+
+def is_stopped_by(checkout, name):
+    said = checkout.python(CALL)
+    return f"ImportError: {checkout.source / name} has changed" in said
 
 
 def test_the_checkout_is_only_read_and_the_steering_applies(checkout):
@@ -119,6 +137,204 @@ def test_a_kernel_edit_compiles_only_that_file(checkout):
     kernel.write_text('extern "C" int activation() { return 7; }\n')
     assert checkout.develop()["compiled"] == [KERNEL]
     assert checkout.python(CALL) == "7"
+
+
+@pytest.mark.parametrize("name", [KERNEL, "csrc/cpu/value.h", "vendor/value.h", "vllm/value.h"])
+def test_a_file_that_comes_back_with_an_older_date_is_compiled(checkout, name):
+    def put(value):
+        text = returning(value) if name == KERNEL else f"#define VALUE {value}\n"
+        backdated(checkout.source / name, text)
+
+    (checkout.source / KERNEL).write_text(returning("VALUE", f'#include "{name}"'))
+    put(2)
+    checkout.develop()
+    assert checkout.python(CALL) == "2"
+    put(3)
+    assert is_stopped_by(checkout, name)
+    assert checkout.develop()["compiled"] == [KERNEL]
+    assert checkout.python(CALL) == "3"
+
+
+def test_what_cmake_reads_counts_whatever_its_date(checkout):
+    lists = """
+include(cmake/more.cmake)
+execute_process(COMMAND sh ${CMAKE_SOURCE_DIR}/tools/tens.sh OUTPUT_VARIABLE tens)
+string(STRIP ${tens} tens)
+file(WRITE ${CMAKE_SOURCE_DIR}/csrc/cpu/made.h "#define VALUE ${tens}${ones}")
+"""
+    top = checkout.source / "CMakeLists.txt"
+    backdated(
+        top, top.read_text().replace("include(FetchContent)", lists + "include(FetchContent)")
+    )
+    (checkout.source / KERNEL).write_text(returning("VALUE", '#include "made.h"'))
+    backdated(checkout.source / "tools/tens.sh", "echo 1")
+    backdated(checkout.source / "cmake/more.cmake", "set(ones 1)")
+    checkout.develop()
+    for name, text, value in [
+        ("cmake/more.cmake", "set(ones 2)", "12"),
+        ("tools/tens.sh", "echo 3", "32"),
+    ]:
+        backdated(checkout.source / name, text)
+        assert is_stopped_by(checkout, name)
+        checkout.develop()
+        assert checkout.python(CALL) == value
+    # What CMake no longer writes does not hide a header of the checkout.
+    tiny_vllm.write(checkout.source, {top.name: tiny_vllm.CMAKE, "made.h": "#define VALUE 4"})
+    checkout.develop()
+    assert checkout.python(CALL) == "4"
+
+
+def test_a_new_header_that_hides_another_is_compiled(checkout):
+    tiny_vllm.write(
+        checkout.source,
+        {"value.h": "#define VALUE 2", KERNEL: returning("VALUE", '#include "value.h"')},
+    )
+    checkout.develop()
+    backdated(checkout.source / "csrc/cpu/value.h", "#define VALUE 3")
+    assert is_stopped_by(checkout, "csrc/cpu/value.h")
+    assert checkout.develop()["compiled"] == [KERNEL]
+    assert checkout.python(CALL) == "3"
+
+
+def test_the_import_follows_branches_and_develop_follows_tags(checkout):
+    def git(*words):
+        who = ("-c", "user.name=A", "-c", "user.email=a@example.invalid")
+        subprocess.run(["git", *who, *words], cwd=checkout.source, check=True, capture_output=True)
+
+    git("init", "-b", "first")
+    git("add", ".")
+    git("commit", "-m", "First")
+    git("switch", "-c", "second")
+    (checkout.source / KERNEL).write_text(returning(2))
+    git("commit", "-am", "Second")
+    assert is_stopped_by(checkout, KERNEL)
+    command = shlex.split(checkout.python(CALL).split("`")[-2])
+    git("switch", "first")
+    (checkout.source / "csrc/cpu/.activation.cpp.swp").write_text("An editor's.")
+    assert checkout.python(CALL) == "1"
+    assert checkout.develop()["compiled"] == []
+    git("switch", "second")
+    subprocess.run(
+        [sys.executable, "-m", "vllm_forge", *command[1:]],
+        env=os.environ | checkout.variables,
+        check=True,
+    )
+    assert checkout.python(CALL) == "2"
+    git("tag", "v0.35.1")
+    assert checkout.develop()["version"] == "0.35.1+cpu.avx2.develop"
+    assert checkout.python("from vllm._version import version; print(version)") == "0.35.1"
+
+
+def test_a_failed_compile_leaves_the_kernels_of_the_earlier_content(checkout):
+    before = {name: (checkout.source / name).read_text() for name in (KERNEL, "csrc/helper.cpp")}
+    lists = checkout.source / "CMakeLists.txt"
+    before["CMakeLists.txt"] = lists.read_text()
+    failing = "add_custom_command(TARGET _C_AVX2 POST_BUILD COMMAND false)\n  return()"
+    lists.write_text(lists.read_text().replace("return()", failing))
+    (checkout.source / KERNEL).write_text(returning(2))
+    checkout.develop(code=5)
+    assert is_stopped_by(checkout, "CMakeLists.txt")
+    for name, text in before.items():
+        backdated(checkout.source / name, text)
+    assert checkout.python(CALL) == "1"
+    (checkout.source / "csrc/helper.cpp").write_text("int other;")
+    checkout.develop()
+    assert checkout.python(CALL) == "1"
+
+
+def test_an_edit_during_the_compile_is_not_taken_for_compiled(checkout, tmp_path):
+    kernel, lists = checkout.source / KERNEL, checkout.source / "CMakeLists.txt"
+    backdated(tmp_path / "edited", returning(2))
+    save = f'mv "{tmp_path}/edited" "{kernel}" || true'
+    saving = f"add_custom_command(TARGET _C_AVX2 POST_BUILD COMMAND {save})"
+    lists.write_text(lists.read_text().replace("return()", f"{saving}\nreturn()"))
+    assert f"{kernel} has changed" in checkout.develop(code=5)["error"]["message"]
+    assert is_stopped_by(checkout, KERNEL)
+    checkout.develop()
+    assert checkout.python(CALL) == "2"
+
+
+def test_the_patches_of_the_settings_file_apply_and_leave_the_checkout_alone(checkout):
+    tiny_vllm.write(checkout.source, {"vllm/gone.py": "A = 1\n", "tests/a.txt": "old\n"})
+    patch = (
+        f"--- a/{KERNEL}\n+++ b/{KERNEL}\n@@ -1,3 +1,3 @@\n"
+        ' extern "C" int activation() {\n-  return 1;\n+  return 5;\n }\n'
+        "--- a/vllm/gone.py\n+++ /dev/null\n@@ -1 +0,0 @@\n-A = 1\n"
+        "--- /dev/null\n+++ b/vllm/added.py\n@@ -0,0 +1 @@\n+print(6)\n"
+        "--- a/tests/a.txt\n+++ b/tests/a.txt\n@@ -1 +1 @@\n-old\n+new\n"
+    )
+    tiny_vllm.write(Path(), {"patches/mine.patch": patch, "vllm-forge.toml": 'patch = ["patches"]'})
+    before = tree_sha256(checkout.source)
+    checkout.develop()
+    assert (checkout.python(CALL), checkout.python("import vllm.added")) == ("5", "6")
+    assert "No module named 'vllm.gone'" in checkout.python("import vllm.gone")
+    Path("patches/mine.patch").write_text(patch.replace("print(6)", "print(7)"))
+    assert checkout.python("import vllm.added") == "7"
+    Path("vllm-forge.toml").unlink()
+    checkout.develop()
+    assert checkout.python(CALL) == "1"
+    assert tree_sha256(checkout.source) == before
+
+
+@pytest.mark.parametrize("name", ["vllm/linked.py", "vllm/probing.py", "vllm/new.py", KERNEL])
+def test_an_edit_in_the_mirror_is_reported_and_kept(checkout, name):
+    (checkout.source / "vllm/linked.py").write_text("A = 1\n")
+    assert checkout.python(CALL) == "1"
+    path = checkout.mirror / name
+    try:
+        if not path.exists():
+            path.write_text("\n")
+        subprocess.run(["sed", "-i", "1i MINE = 1", path], check=True)
+        assert f"ImportError: {path} was written in the mirror" in checkout.python("import vllm")
+        (checkout.source / "vllm/other.py").touch()
+        assert str(checkout.source / name) in checkout.develop(code=2)["error"]["advice"]
+        assert "MINE" in path.read_text()
+    finally:
+        path.unlink(missing_ok=True)
+    assert checkout.python(CALL) == "1"
+
+
+def test_byte_code_does_not_hide_an_edit_of_the_same_size_and_date(checkout):
+    for value in "12":
+        backdated(checkout.source / "vllm/linked.py", f"print({value})")
+        assert checkout.python("import vllm.linked") == value
+
+
+def test_a_forks_own_extension_and_new_package_are_served(checkout):
+    more = """
+Python_add_library(_acme MODULE USE_SABI 3.11 WITH_SOABI acme_src/acme.cpp)
+install(TARGETS _acme LIBRARY DESTINATION vllm/own COMPONENT _acme)
+extension(spinloop"""
+    module = """#include <Python.h>
+static PyModuleDef module = {PyModuleDef_HEAD_INIT, "_acme", "%s", -1};
+PyMODINIT_FUNC PyInit__acme() { return PyModule_Create(&module); }
+"""
+    edited = {
+        "setup.py": tiny_vllm.SETUP.replace('"fs_io_C",', '"fs_io_C", "own._acme",'),
+        "CMakeLists.txt": tiny_vllm.CMAKE.replace("extension(spinloop", more),
+        "acme_src/acme.cpp": module % "first",
+    }
+    tiny_vllm.write(checkout.source, edited)
+    assert is_stopped_by(checkout, "setup.py")
+    checkout.develop()
+    call = "from vllm.own import _acme; print(_acme.__doc__)"
+    assert checkout.python(call) == "first"
+    backdated(checkout.source / "acme_src/acme.cpp", module % "later")
+    assert is_stopped_by(checkout, "acme_src/acme.cpp")
+    tiny_vllm.write(checkout.source, {"vllm_acme/__init__.py": "print(8)"})
+    assert checkout.develop()["compiled"] == ["acme_src/acme.cpp"]
+    assert checkout.python(call) == "later"
+    assert checkout.python("import sys; del sys.path[0]; import vllm_acme") == "8"
+
+
+def test_a_mirror_without_a_record_is_taken_over_and_its_copies_are_kept(checkout):
+    for record in checkout.mirror.parent.glob("*.json"):
+        record.unlink()
+    subprocess.run(["sed", "-i", "1i MINE = 1", checkout.mirror / "vllm/probing.py"], check=True)
+    checkout.develop()
+    assert checkout.python(CALL) == "1"
+    (kept,) = checkout.mirror.parent.glob("set-aside-*/vllm/probing.py")
+    assert "MINE" in kept.read_text()
 
 
 def test_the_commands_for_clangd_name_the_files_of_the_checkout(checkout):

@@ -217,7 +217,9 @@ class Settings(BaseModel):
         "auto",
     )
     patch: tuple[UserPath, ...] = _option(
-        _SOURCES, "A patch, or a folder of them, to apply to the source. Repeatable.", ()
+        f"{_SOURCES} develop",
+        "A patch, or a folder of them, to apply to the source. Repeatable.",
+        (),
     )
     local_version: str | None = _option(
         "plan build bundle containerfile",

@@ -2,44 +2,55 @@
 
 from __future__ import annotations
 
+import re
 import shutil
 import sys
 from pathlib import Path
-from typing import Any
 
 import tomli_w
 
 from vllm_forge import process
 from vllm_forge.backends import common, upstream
 from vllm_forge.backends.cpu import deps, libraries, metadata, ninja, request
-from vllm_forge.backends.cpu.develop import hook
+from vllm_forge.backends.cpu.develop import hook, state
 from vllm_forge.backends.cpu.develop.state import State
 from vllm_forge.backends.cpu.job import CpuJob
 from vllm_forge.context import Context, Failure
 from vllm_forge.envs import python, records, toolchain, uv
 from vllm_forge.errors import BuildError, HostError, RequestError
-from vllm_forge.matrix import catalog
+from vllm_forge.matrix import catalog, options
 from vllm_forge.serving import filling
 from vllm_forge.serving.packages import Packages
+from vllm_forge.sources import git, scm
 from vllm_forge.sources.tree import Source
 from vllm_forge.store import files
-from vllm_forge.store.digest import file_sha256, toolkit_sha256, value_sha256
+from vllm_forge.store.digest import toolkit_sha256, value_sha256
 from vllm_forge.store.sync import sync
 
 LIBRARIES = "libraries"
 _HOOK = "forge_develop"
-_DESCRIBING = ("setup.py", "pyproject.toml", "PKG-INFO", "requirements/*.txt")
-"""An edit to one of these can change vLLM's dependencies, commands or release."""
 _SHAPING = {"vllm", "isa", "tuning", "onednn", "dep", "python", "env", "glibc", "torch_index"}
 
 
 def key(ctx: Context, checkout: Path) -> str:
     """While it stays the same, so does the environment."""
-    paths = (path for pattern in _DESCRIBING for path in sorted(checkout.glob(pattern)))
-    options = ctx.settings.model_dump(include=_SHAPING | {"prefix"})
-    described = {str(path): file_sha256(path) for path in paths}
-    flags = sorted(ctx.host.flags)
-    return value_sha256([toolkit_sha256(), sys.executable, options, described, flags])
+    settings = ctx.settings
+    has_tags = not settings.vllm and (checkout / ".git").exists()
+    head = git.commit_of(checkout, "HEAD") if has_tags else None
+    supplied = [str(options.user_path(each.partition("=")[2])) for each in settings.dep]
+    maybe_packages = {path.parent.name for path in checkout.glob("[!.]*/*.py")}
+    return value_sha256(
+        [
+            toolkit_sha256(),
+            sys.executable,
+            settings.model_dump(include=_SHAPING | {"prefix"}),
+            state.describing(checkout, settings.patch),
+            head and scm.nearest_tag(checkout / ".git", head),
+            sorted(maybe_packages),
+            [(hook.signature(each), *map(hook.signature, hook.walk(each))) for each in supplied],
+            sorted(ctx.host.flags),
+        ]
+    )
 
 
 def _packages(ctx: Context, wanted: Packages) -> uv.Venv:
@@ -62,16 +73,22 @@ def _packages(ctx: Context, wanted: Packages) -> uv.Venv:
     return venv
 
 
+def _top_level(described: metadata.Metadata) -> tuple[str, ...]:
+    names = (*described.files, *(each.stem for each in described.extensions))
+    return tuple(sorted({re.split("[/.]", name)[0] for name in names} - {""}))
+
+
 def _install_hook(
-    ctx: Context, venv: uv.Venv, tools: uv.Venv, table: dict[str, Any], source: Source
+    ctx: Context, venv: uv.Venv, tools: uv.Venv, described: metadata.Metadata, source: Source
 ) -> None:
     """As a wheel with vLLM's metadata and commands, so that `pip uninstall vllm` removes it."""
     failure = Failure(BuildError, "Could not install vLLM's metadata.", "See the log.")
+    table, packages = described.table, _top_level(described)
     held = {name: name for name in (f"{_HOOK}.py", f"{_HOOK}.pth")}
     wheel = {"cmake": False, "packages": [], "force-include": held}
     with ctx.store.scratch() as folder:
         shutil.copyfile(hook.__file__, folder / f"{_HOOK}.py")
-        files.write(folder / f"{_HOOK}.pth", f"import {_HOOK}; {_HOOK}.install()\n")
+        files.write(folder / f"{_HOOK}.pth", f"import {_HOOK}; {_HOOK}.install(*{packages!a})\n")
         settings = {"project": table, "tool": {"scikit-build": {"wheel": wheel}}}
         files.write(folder / "pyproject.toml", tomli_w.dumps(settings))
         upstream.copy_licences(table, source, folder)
@@ -88,6 +105,7 @@ def _headers(ctx: Context, venv: uv.Venv) -> Path:
 def make(ctx: Context, checkout: Path) -> State:
     """The plan and the lock are those that `build` would have for this checkout."""
     home, made_from = ctx.settings.prefix / hook.HOME, key(ctx, checkout)
+    describing = state.describing(checkout, ctx.settings.patch)
     job = CpuJob(ctx, request.from_settings(ctx.settings, ctx.host))
     job.preflight()
     sources = job.patch(job.fetch())
@@ -104,8 +122,10 @@ def make(ctx: Context, checkout: Path) -> State:
         extras_lock="".join(pin.text for name, pin in for_tests.items() if name not in locked),
     )
     home.mkdir(parents=True, exist_ok=True)
+    if earlier := state.read(home):  # it holds no longer, even if this run fails
+        earlier.model_copy(update={"key": ""}).save(home)
     venv, tools = _packages(ctx, wanted), common.build_tools(ctx, interpreter)
-    _install_hook(ctx, venv, tools, described.table, sources["vllm"])
+    _install_hook(ctx, venv, tools, described, sources["vllm"])
     gcc = toolchain.prepare(ctx, plan.platform)
     sync(libraries.portable(ctx, gcc), home / LIBRARIES)
     built: dict[str, Path] = {}
@@ -126,4 +146,11 @@ def make(ctx: Context, checkout: Path) -> State:
         python_headers=_headers(ctx, venv),
         tools=tools.root,
         deps=built,
+        packages=_top_level(described),
+        libraries=tuple(name for name in described.files if ".so" in Path(name).suffixes),
+        extensions=described.extensions,
+        defines=described.defines,
+        described=describing,
+        patches=ctx.settings.patch,
+        command=state.command(ctx.settings),
     )

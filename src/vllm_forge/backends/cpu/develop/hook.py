@@ -1,7 +1,7 @@
 """Make `import vllm` take the mirror of a checkout. `vllm-forge develop` installs this file.
 
-The mirror links to the checkout's files, so an edit shows at once. Only new files, and the few that
-vllm-forge changes, need the mirror to be renewed. That happens here, before the import.
+The mirror links to the checkout's files, so an edit shows at once. After any edit, vllm-forge
+renews the mirror and checks that the kernels still belong to it. That happens before the import.
 """
 
 import os
@@ -16,23 +16,58 @@ if TYPE_CHECKING:
 HOME = "vllm-forge/develop"
 """In the environment."""
 MIRRORED = ("vllm", "csrc", "cmake")
-STATE, STAMP, MIRROR = "develop.json", "mirrored", "source"
+STATE, STAMP, MIRROR = "develop.json", "checked.json", "source"
 
 
-def _changes(folder: str) -> Iterator[int]:
-    yield os.stat(folder).st_ctime_ns  # noqa: PTH116
-    with os.scandir(folder) as entries:
-        for entry in entries:
-            if entry.is_dir(follow_symlinks=False):
-                yield from () if entry.name == "__pycache__" else _changes(entry.path)
-            elif entry.is_file():
-                yield entry.stat().st_ctime_ns
+def walk(
+    folder: str, *, follow: bool = True, trail: tuple[str, ...] = ()
+) -> Iterator[os.DirEntry[str]]:
+    """The files below a folder, if it exists. `trail` has the places of the links that led here."""
+    try:
+        entries = list(os.scandir(folder))
+    except (FileNotFoundError, NotADirectoryError):
+        return
+    for entry in entries:
+        if entry.name in ("__pycache__", ".git"):
+            continue
+        if entry.is_dir(follow_symlinks=False):
+            yield from walk(entry.path, follow=follow, trail=trail)
+        elif not (follow and entry.is_symlink() and os.path.isdir(entry)):  # noqa: PTH112
+            yield entry
+        elif (real := os.path.realpath(entry)) not in trail:
+            yield from walk(entry.path, trail=(*trail, real))
 
 
-def stamp(checkout: str) -> str:
+def signature(path: "str | os.PathLike[str]") -> str:
     """It differs after any edit. No tool can set a ctime back, as `cp -p` does with an mtime."""
-    folders = filter(os.path.isdir, (f"{checkout}/{name}" for name in MIRRORED))
-    return str(sum(time for folder in folders for time in _changes(folder)))
+    try:
+        status = os.stat(path)  # noqa: PTH116
+    except OSError:
+        return ""
+    return f"{status.st_ino} {status.st_size} {status.st_ctime_ns}"
+
+
+def stamp(home: str, folders: Iterable[str], paths: Iterable[str]) -> str:
+    """Of the mirror itself, of all that is below `folders`, and of `paths`."""
+    import hashlib
+
+    rows = [signature(path) for path in paths]
+    rows += [each.path + signature(each) for folder in folders for each in walk(folder)]
+    for each in walk(f"{home}/{MIRROR}", follow=False):
+        rows.append(each.path + (str(each.inode()) if each.is_symlink() else signature(each)))
+    return hashlib.sha256(os.fsencode("\n".join(rows))).hexdigest()
+
+
+def is_checked(home: str) -> bool:
+    """Whether nothing has changed since vllm-forge last found all to be in order."""
+    import json
+
+    try:
+        with open(f"{home}/{STAMP}", "rb") as file:  # noqa: PTH123
+            folders, paths, then = json.load(file)
+    except FileNotFoundError:
+        return False
+    return bool(then == stamp(home, folders, paths))
 
 
 def _renew(home: str) -> None:
@@ -40,27 +75,30 @@ def _renew(home: str) -> None:
     import subprocess
     from pathlib import Path
 
-    state, last = json.loads(Path(home, STATE).read_bytes()), Path(home, STAMP)
-    if last.exists() and last.read_text(encoding="ascii") == stamp(state["checkout"]):
-        return
-    again = f"Run `vllm-forge develop --source DIR --prefix {sys.prefix}` again."
+    state = json.loads(Path(home, STATE).read_bytes())
+    again = f"Run `{state['command']}`."
     if not Path(state["toolkit"]).exists():
         raise ImportError(f"vllm-forge is no longer at {state['toolkit']}. {again}")
     env = {name: text for name, text in os.environ.items() if not name.startswith(("PY", "LD_PRE"))}
-    argv = [state["toolkit"], "-m", "vllm_forge.backends.cpu.develop.mirror", home]
+    argv = [state["toolkit"], "-m", "vllm_forge.backends.cpu.develop.check", home]
     done = subprocess.run(argv, env=env, cwd=home, capture_output=True, text=True, check=False)
     if done.returncode:
         raise ImportError(done.stderr.strip() or again)
+    if done.stderr:
+        print(done.stderr, end="", file=sys.stderr)
 
 
 class _Finder:
     """It comes before sys.path, which has the checkout itself when pytest runs there."""
 
-    @staticmethod
-    def find_spec(name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        if name != "vllm":
+    packages: tuple[str, ...] = ()
+
+    @classmethod
+    def find_spec(cls, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        if name not in cls.packages:
             return None
-        _renew(home := f"{sys.prefix}/{HOME}")
+        if not is_checked(home := f"{sys.prefix}/{HOME}"):
+            _renew(home)
         return PathFinder.find_spec(name, [f"{home}/{MIRROR}"])
 
     @staticmethod
@@ -72,5 +110,6 @@ class _Finder:
         return PathFinder.find_distributions(type(context)(name="vllm", path=[site]))
 
 
-def install() -> None:
+def install(*packages: str) -> None:
+    _Finder.packages = packages
     sys.meta_path.insert(0, _Finder)

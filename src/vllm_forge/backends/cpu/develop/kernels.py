@@ -1,4 +1,4 @@
-"""Compile the mirror's kernels, each file alone, and link the libraries into the mirror."""
+"""Compile the mirror's kernels, each file alone, and hand the libraries to the mirror."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from pathlib import Path
 from vllm_forge import process
 from vllm_forge.backends import common
 from vllm_forge.backends.cpu import compile, ninja, project, recipe, steps
-from vllm_forge.backends.cpu.develop import clangd
+from vllm_forge.backends.cpu.develop import clangd, loaded, mirror, objects
 from vllm_forge.backends.cpu.develop.environment import LIBRARIES
 from vllm_forge.backends.cpu.develop.state import State
 from vllm_forge.backends.cpu.failures import Heed, StepsDoNotCompile, TuningDoesNotCompile
@@ -20,31 +20,32 @@ from vllm_forge.errors import BuildError
 from vllm_forge.matrix import catalog
 from vllm_forge.serving.installation import OURS
 from vllm_forge.store import files
-from vllm_forge.store.digest import file_sha256
+from vllm_forge.store.digest import file_sha256, tree_files, value_sha256
 from vllm_forge.store.sync import sync
 
-_CONFIGURED = "configured.json"
-_COMPILED = re.compile(r"^\[\d+/\d+\] Building \w+ object .*?/(csrc/.+?\.cpp)")
+_COMPILED = re.compile(
+    r"^\[\d+/\d+\] Building \w+ object .*?\.dir/(?:steps/\w+/)?(.+?\.c(?:pp|c|xx)?)\."
+)
 _TCMALLOC = "libtcmalloc_minimal.so.4"
-
-
-def _link(link: Path, target: Path | None) -> None:
-    if not (link.is_symlink() and link.readlink() == target):
-        link.unlink(missing_ok=True)
-        if target:
-            link.parent.mkdir(exist_ok=True)
-            link.symlink_to(target)
 
 
 class Kernels:
     def __init__(self, ctx: Context, home: Path, known: State, plan: CpuPlan) -> None:
         self._ctx, self._home, self._checkout, self._plan = ctx, home, known.checkout, plan
+        self._known = known
         prefix, self._type = ctx.settings.prefix, ctx.settings.build_type
         self._build, self._mirror = home / f"build-{self._type}", home / project.SOURCE
         gcc = toolchain.at(ctx, plan.platform, prefix / OURS / "toolchain")
         torch, tools = uv.Venv(prefix).site_packages / "torch", uv.Venv(known.tools)
         self._places = project.Places(
-            self._mirror, gcc, torch, tools, known.python_headers, known.deps
+            self._mirror,
+            gcc,
+            torch,
+            tools,
+            known.python_headers,
+            known.deps,
+            known.extensions,
+            known.defines,
         )
 
     def _defines(self, splits_attention: bool) -> dict[str, str]:
@@ -69,19 +70,23 @@ class Kernels:
 
         def listen(line: str) -> None:
             heed(line)
-            compiled.extend(_COMPILED.findall(line))
+            compiled.extend(n for n in _COMPILED.findall(line) if (self._mirror / n).is_file())
 
-        # ninja sees to changes in CMake's own files, but not in the scripts that those run.
-        defines, last = self._defines(splits_attention), self._build / _CONFIGURED
-        scripts = [file_sha256(path) for path in sorted(self._mirror.glob("csrc/cpu/*.py"))]
-        wanted = json.dumps([defines, scripts])
+        defines, last = self._defines(splits_attention), self._build / objects.CONFIGURED
+        wanted = json.dumps(defines)
         with heed.explaining():
             if not last.exists() or last.read_text(encoding="utf-8") != wanted:
                 last.unlink(missing_ok=True)
+                if said := mirror.clear_generated(self._home):
+                    ctx.reporter.note(said)
                 (self._build / "CMakeCache.txt").unlink(missing_ok=True)
                 options = [f"-D{name}={value}" for name, value in defines.items()]
                 folders = (f"-S{self._mirror}", f"-B{self._build}")
+                options += ["--trace-expand", f"--trace-redirect={self._build / objects.TRACE}"]
                 ctx.run(["cmake", "-GNinja", *folders, *options], failure, env=env, on_line=heed)
+                # A generator may read files that its rule does not name.
+                clean = ["ninja", "-t", "clean", "-r", "CUSTOM_COMMAND"]
+                ctx.run(clean, failure, env=env, cwd=self._build)
                 files.write(last, wanted)
             jobs = common.jobs(ctx, recipe.load().job_memory_mib)
             argv: process.Argv = ["cmake", "--build", self._build, "--target", *modules]
@@ -98,14 +103,42 @@ class Kernels:
             self._run(modules, False, compiled)
         return sorted(set(compiled))
 
+    def _install(self) -> dict[str, Path]:
+        """What CMake adds to the packages, by its names there."""
+        files.remove(folder := self._build / "installed")
+        failure = Failure(BuildError, "CMake could not install the kernels.", "See the log.")
+        env = process.environment(path=[self._places.tools.bin])
+        others = (name for each in self._known.extensions for name in each.components)
+        for name in (*project.targets(self._plan, ()), *others):
+            argv: process.Argv = ["cmake", "--install", self._build, "--prefix", folder]
+            self._ctx.run([*argv, "--component", name], failure, env=env)
+        return {
+            name: folder / name
+            for name in tree_files(folder)
+            if re.split("[/.]", name)[0] in self._known.packages
+        }
+
     def compile(self) -> list[str]:
-        """Returns the files that were compiled."""
-        places, modules = self._places, project.targets(self._plan, self._places.extensions)
-        lists = (self._mirror / "CMakeLists.txt").read_text(encoding="utf-8", errors="replace")
-        modules += [name for name in ("spinloop", "fs_io_C") if name in lists]
-        sync(recipe.FOLDER, self._home / project.RECIPE)
+        """Returns the files that were compiled. If it fails, the earlier libraries stay."""
+        home, known, modules = (
+            self._home,
+            self._known,
+            project.targets(self._plan, self._known.extensions),
+        )
+        key = value_sha256([known.key, self._defines(True), modules])
+        last = loaded.read(home)
+        is_same = last and last.key == key and (self._build / ninja.COMMANDS).exists()
+        if last and is_same and not last.changed(home):
+            return []
+        sync(recipe.FOLDER, home / project.RECIPE)
+        places = self._places
+        # Their headers come with the dates of their packages, which tell ninja nothing.
+        against = [places.toolchain.versions, file_sha256(places.torch / "version.py")]
+        folder = objects.Objects(home, self._build, known, value_sha256(against))
+        folder.remove_outdated()
         try:
-            compiled = self._run_whole_if_need_be(modules)
+            with mirror.generating(home):
+                compiled = self._run_whole_if_need_be(modules)
         except TuningDoesNotCompile as error:
             raise BuildError(
                 f"The tuning `{next(iter(error.left_out))}` does not compile with this source.",
@@ -114,13 +147,19 @@ class Kernels:
         except BuildError as error:
             message = error.message.replace(str(self._mirror), str(self._checkout))
             raise BuildError(message, error.advice) from error
-        built = {f"{module}.abi3.so" for module in modules}
-        for name in built.union(path.name for path in self._mirror.glob("vllm/*.abi3.so")):
-            _link(self._mirror / "vllm" / name, self._build / name if name in built else None)
+        built = self._install()
         # vLLM preloads it, and AddressSanitizer needs its own allocator.
-        has_tcmalloc = "tcmalloc" not in self._plan.target.lacks and self._type != "asan"
-        tcmalloc = places.toolchain.libraries / "lib" / _TCMALLOC
-        _link(self._mirror / "vllm/libs" / _TCMALLOC, tcmalloc if has_tcmalloc else None)
+        if "tcmalloc" not in self._plan.target.lacks and self._type != "asan":
+            built[f"vllm/libs/{_TCMALLOC}"] = places.toolchain.libraries / "lib" / _TCMALLOC
+        reads, hashes = folder.sources()
+        loaded.Loaded(
+            key=key,
+            environment=known.key,
+            tuning=self._plan.tuning.applied,
+            reads=reads,
+            hashes=hashes,
+            libraries=tuple(built),
+        ).publish(home, built)
         return compiled
 
     def write_commands(self) -> Path:

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from vllm_forge.backends.cpu import schema, tuning
+from vllm_forge.backends.cpu.develop import check, hook, mirror, state
 from vllm_forge.backends.cpu.develop import environment as making
-from vllm_forge.backends.cpu.develop import hook, mirror, state
 from vllm_forge.backends.cpu.develop.kernels import Kernels
 from vllm_forge.context import Context, check_build_path
 from vllm_forge.envs import uv
@@ -62,7 +62,7 @@ def develop(ctx: Context) -> dict[str, Any]:
     fixed: dict[str, Any] = {
         "smoke": "audit",
         "local_version": "develop",
-        "patch": (),
+        "source": str(checkout),
         "build_number": None,
     }
     part = ctx.with_settings(target=target.name, isa=isa, **fixed)
@@ -71,15 +71,21 @@ def develop(ctx: Context) -> dict[str, Any]:
         if not (known and _is_usable(part, known, checkout)):
             with part.stage("environment") as stage:
                 known = making.make(part, checkout)
-                (home / hook.STAMP).unlink(missing_ok=True)
-                known.save(home)
                 stage.summary = f"Python {known.python}, vLLM {known.release.version}"
-        with part.stage("compile") as stage:
-            plan = mirror.renew(home, known)
+        asked = {"patches": part.settings.patch, "command": state.command(part.settings)}
+        if (known := known.model_copy(update=asked)) != state.read(home):
+            known.save(home)
+        with part.stage("compile") as stage, mirror.locked(home):
+            if said := mirror.take_over(home):
+                part.reporter.warn(said)
+            if not hook.is_checked(str(home)):
+                mirror.renew(home, known)
+            plan = mirror.fitted(home, known)
             if "environment" not in part.timings:  # which has said so
                 tuning.announce(part, plan.tuning.left_out)
             kernels = Kernels(part, home, known, plan)
             variables, compiled = kernels.variables(), kernels.compile()
+            check.run(home, known)
             commands = kernels.write_commands()
             stage.summary = f"{len(compiled)} {'file' if len(compiled) == 1 else 'files'}"
     return {

@@ -1,0 +1,72 @@
+"""Apply the user's patches and our steering, as `build` does, to the few files that they read."""
+
+from __future__ import annotations
+
+import shutil
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from vllm_forge.backends.cpu import additions, recipe, tuning
+from vllm_forge.backends.cpu.audit import VARIANTS_FILE
+from vllm_forge.backends.cpu.develop import hook
+from vllm_forge.backends.cpu.develop.state import State
+from vllm_forge.backends.cpu.plan import CpuPlan
+from vllm_forge.sources import tree
+from vllm_forge.store import files, inventory
+from vllm_forge.store.digest import file_sha256, toolkit_sha256, value_sha256
+
+FOLDER = "steered"
+_KEY = "steered.sha256"
+
+
+def _read_by_steering(
+    plan: CpuPlan, patches: list[tree.Patch], originals: Mapping[str, str]
+) -> Iterator[str]:
+    named = {path for patch in patches for path in patch.paths} | tuning.paths(plan.tuning.wanted)
+    packages = tuple(path.partition("*")[0] for path in named if "*" in path)
+    probes = recipe.load().probes
+    for name, place in originals.items():
+        is_code = name.startswith("vllm/") and name.endswith(".py") and Path(place).is_file()
+        if name in named or (
+            is_code and (name.startswith(packages) or probes.may_be_in(Path(place).read_bytes()))
+        ):
+            yield name
+
+
+def _steer(known: State, patches: list[tree.Patch], read: Mapping[str, str], folder: Path) -> None:
+    plan = known.plan
+    files.remove(folder)
+    for name, place in read.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(place, folder / name)
+        (folder / name).chmod(Path(place).stat().st_mode | 0o600)
+    # Which folders exist tells how many of them to drop from the names in a patch.
+    for above in {up for patch in patches for path in patch.paths for up in Path(path).parents}:
+        if ".." not in above.parts and (known.checkout / above).is_dir():
+            (folder / above).mkdir(parents=True, exist_ok=True)
+    tree.change(folder, patches, additions.Additions(plan.tuning.wanted), plan.release.version)
+    fitted = plan.with_tuning(tuning.Outcome.read(plan.tuning.wanted, folder))
+    files.write(folder / VARIANTS_FILE, additions.variants_json(plan.target, fitted.variants))
+
+
+def changes(
+    home: Path, known: State, patches: list[tree.Patch], originals: Mapping[str, str]
+) -> dict[str, Path | None]:
+    """The place of each file that is changed or added, and None for each that is deleted."""
+    folder, last = home / FOLDER, home / _KEY
+    names = _read_by_steering(known.plan, patches, originals)
+    read = {name: originals[name] for name in names if Path(originals[name]).is_file()}
+    signatures = {name: hook.signature(place) for name, place in read.items()}
+    hashes = {name: file_sha256(Path(place)) for name, place in read.items()}
+    key = value_sha256([known.key, toolkit_sha256(), hashes, [patch.key for patch in patches]])
+    if not (folder.exists() and last.exists() and last.read_text(encoding="ascii") == key):
+        last.unlink(missing_ok=True)
+        _steer(known, patches, read, folder)
+        if all(hook.signature(place) == signatures[name] for name, place in read.items()):
+            files.write(last, key)
+    made = {name: Path(entry) for name, entry in inventory.walk(str(folder))}
+    return dict.fromkeys(read.keys() - made.keys()) | {
+        name: path
+        for name, path in made.items()
+        if path.is_symlink() or file_sha256(path) != hashes.get(name)
+    }
