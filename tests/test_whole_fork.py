@@ -36,10 +36,11 @@ def wheel_of(build, source, **options):
 
 
 def test_a_forks_extension_is_built_with_its_own_options_and_libraries(build, toolchain, tmp_path):
-    code = 'int prebuilt();\nextern "C" int answer() { return prebuilt() + MORE; }\n'
+    code = "#include <torch/all.h>\nint prebuilt();\n"
+    code += 'extern "C" int answer() { return prebuilt() + MORE * WHOLE_TORCH; }\n'
     cmake = """
 target_compile_definitions(_mine PRIVATE MORE=${MORE})
-target_link_libraries(_mine PRIVATE ${PREBUILT})
+target_link_libraries(_mine PRIVATE torch ${PREBUILT})
 set_target_properties(_mine PROPERTIES INSTALL_RPATH "$ORIGIN/../../libs")
 """
     setup = (
@@ -104,3 +105,43 @@ def test_the_wheel_holds_the_files_that_setup_py_ships(build):
     assert "vllm/private.txt" not in wheel.files
     assert wheel.text("vllm/made.py") == "MADE = 1"
     assert wheel.text(f"vllm-{wheel.version}.data/scripts/hello") == "#!python\n"
+
+
+def test_what_only_lies_in_an_unpacked_release_stays_out_of_the_wheel(build):
+    files = {"PKG-INFO": "Version: 0.35.0\n", "vllm/listed.jinja": ""}
+    files["vllm.egg-info/SOURCES.txt"] = "\n".join([*tiny_vllm.FILES, *files])
+    left = {"vllm/.env", "vllm/nohup.out", "vllm/probing.py.orig", "vllm/notes.txt"}
+    source = fork(files=files | dict.fromkeys([*left, "vllm/new.py", "vllm/new.json"], ""))
+    added = "--- /dev/null\n+++ b/vllm/patched.jinja\n@@ -0,0 +1 @@\n+text\n"
+    Path("my.patch").write_text(added)
+    held = wheel_of(build, source, patch=["my.patch"]).files
+    assert {"vllm/listed.jinja", "vllm/new.py", "vllm/new.json", "vllm/patched.jinja"} <= held
+    assert not left & held
+
+
+def with_package_data(pattern, files):
+    source = fork(files={".gitignore": "*.so\n*.csv\n"} | files)
+    setup = source / "setup.py"
+    setup.write_text(setup.read_text().replace('"*.json"', f'"{pattern}"'))
+    return source
+
+
+def test_a_library_in_package_data_is_shipped_and_audited(build, toolchain, tmp_path):
+    source = with_package_data("libfast.so", {"vllm/libstray.so": ""})
+    shipped = source / "vllm/libfast.so"
+    shipped.write_bytes(library(toolchain, tmp_path, ANSWER).read_bytes())
+    assert {"vllm/libfast.so", "vllm/libstray.so"} & wheel_of(build, source).files == {
+        "vllm/libfast.so"
+    }
+    shipped.write_bytes(library(toolchain, tmp_path, ANSWER, "-Wl,-rpath=/opt/mine").read_bytes())
+    with pytest.raises(CheckError, match=r"libfast\.so looks for libraries in"):
+        build(source=str(source))
+
+
+def test_ignored_package_data_gets_advice_that_works(build):
+    source = with_package_data("*.csv", {"vllm/table.csv": "1"})
+    with pytest.raises(RequestError, match=r"setup\.py ships vllm/table\.csv") as raised:
+        build(source=str(source))
+    with (source / ".gitignore").open("a") as rules:
+        rules.write(raised.value.advice.split("`")[1])
+    assert wheel_of(build, source).text("vllm/table.csv") == "1"

@@ -271,7 +271,7 @@ def torch_wheel(folder, toolchain):
     headers = ("ATen/Dispatch.h", "ATen/Parallel.h", "torch/library.h", "torch/types.h")
     files = {f"torch/include/{name}": "int from_torch();\n" for name in headers}
     files["torch/include/ATen/Dispatch.h"] = "inline auto torch_header() { return __FILE__; }\n"
-    files["torch/include/torch/csrc/api/include/empty.h"] = ""
+    files["torch/include/torch/csrc/api/include/torch/all.h"] = "#define WHOLE_TORCH 1\n"
     files["torch/include/ATen/Functions.h"] = "#include <ATen/ops/gelu.h>\n"
     files["torch/include/ATen/ops/gelu.h"] = "namespace at {\ninline int gelu() { return 9; }\n}\n"
     files["torch/include/torch/types.h"] += "#include <ATen/Functions.h>\nnamespace at {}\n"

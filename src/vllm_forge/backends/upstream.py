@@ -6,7 +6,7 @@ import filecmp
 import json
 import re
 import shutil
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from email import message_from_string
 from email.message import Message
@@ -24,8 +24,11 @@ from vllm_forge.context import Context, Failure
 from vllm_forge.envs.uv import Venv
 from vllm_forge.errors import BuildError, RequestError
 from vllm_forge.matrix.schema import RequirementRules
+from vllm_forge.sources.names import readable
+from vllm_forge.sources.selection import Record
 from vllm_forge.sources.tree import Source
 from vllm_forge.store.digest import file_sha256, tree_files, value_sha256
+from vllm_forge.wheels.policy import some
 
 # setuptools puts this test last, after the requirement's own marker in brackets.
 _EXTRA = re.compile(r"""(?:^|(?P<own>.*) and )extra == "(?P<extra>[^"]+)"$""")
@@ -86,7 +89,11 @@ def _apart_from_kernels(ctx: Context, source: Source) -> str:
 def _list_as_tracked(tree: Path) -> None:
     """setuptools ships the data files that git tracks, and without git those of this list."""
     shutil.rmtree(tree / "vllm.egg-info", ignore_errors=True)
-    names = "\n".join(tree_files(tree))
+    record = Record.of(tree)
+    names = "\n".join(sorted(set(tree_files(tree)).difference(record.untracked)))
+    for path in (tree / name for name in record.withheld):  # to see if setup.py asks for them
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.touch()
     (tree / "vllm.egg-info").mkdir()
     (tree / "vllm.egg-info/SOURCES.txt").write_text(names, "utf-8", "replace")
 
@@ -115,6 +122,22 @@ def _check_buildable(ctx: Context, answer: dict[str, Any]) -> None:
     for name in answer["rust"]:
         if not _RUST_FRONT_END.fullmatch(name):
             ctx.reporter.warn(f"we compile no Rust, so the wheel lacks the optional {name}")
+
+
+def _check_whole(ctx: Context, source: Path, shipped: Collection[str]) -> None:
+    record = Record.of(source)
+    if lost := [n for n in record.withheld if n in shipped and not (source / n).exists()]:
+        raise RequestError(
+            f"setup.py ships {readable(some(lost))}, which your source ignores, or which looks "
+            "like the result of an earlier build.",
+            f"Add the line `!/{readable(lost[0])}` to .gitignore, after one for each ignored "
+            "folder above it. If the wheel should not hold the file, delete it.",
+        )
+    if left := [name for name in record.untracked if name not in shipped]:
+        ctx.reporter.warn(
+            f"the wheel lacks {readable(some(left))}: setup.py ships a data file only if git "
+            "tracks it, or if `package_data` or MANIFEST.in names it"
+        )
 
 
 def describe(
@@ -161,6 +184,7 @@ def describe(
     folder = ctx.store.entry("metadata", inputs, make)
     answer = json.loads((folder / "answer.json").read_bytes())
     _check_buildable(ctx, answer)
+    _check_whole(ctx, source.path, set(answer["files"]))
     files = {name: source.path / name for name in answer["files"]}
     if (generated := folder / "generated").is_dir():
         files |= {name: generated / name for name in tree_files(generated)}

@@ -2,15 +2,27 @@
 
 from __future__ import annotations
 
+import os
 import shutil
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from vllm_forge.settings import FILE_NAME
 from vllm_forge.sources.deps import Dep
 from vllm_forge.sources.names import readable
 from vllm_forge.sources.origin import Origin
+from vllm_forge.sources.selection import RECORD, Record, Selection
+from vllm_forge.sources.snapshot import Walk
+from vllm_forge.store.digest import tree_files
+
+
+def _keep_whole(copy: Path, is_project: bool) -> None:
+    """List a snapshot's files, if its rules alone would choose otherwise on the other machine."""
+    names, record = [name for name in tree_files(copy) if name != RECORD], Record.of(copy)
+    again = Walk(copy, copy.name, Path(os.devnull), selection=Selection(copy, is_project))
+    if (again.files, again.record) != (names, record):
+        listed = record.model_copy(update={"files": tuple(names)})
+        (copy / RECORD).write_text(listed.text, encoding="ascii")
 
 
 @dataclass
@@ -27,7 +39,8 @@ class Inputs:
         copy = self.root / "inputs" / str(number) / readable(name)
         copy.parent.mkdir(parents=True)
         if path.is_dir():
-            shutil.copytree(path, copy, ignore=shutil.ignore_patterns(".git", FILE_NAME))
+            shutil.copytree(path, copy)
+            _keep_whole(copy, is_project=option != "dep")
         else:
             shutil.copyfile(path, copy)
         value = f"{before}{self.prefix}{copy.relative_to(self.root)}"

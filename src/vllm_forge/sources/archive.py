@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import lzma
 import os
+import re
 import shutil
 import stat
 import struct
@@ -170,6 +171,17 @@ def _extract(archive: Path, folder: Path, max_gib: int) -> None:
         what = "zip" if kind == "zip" else "tar"
         cause = f"it is cut off, damaged or not a {what} archive ({error})"
         raise _refusal(archive, cause, "Download or make the archive again.") from error
+
+
+def is_from_git(archive: Path) -> bool:
+    """`git archive` writes the commit as a comment, and packs only what git tracks."""
+    if _kind(archive) == "zip":
+        with zipfile.ZipFile(archive) as zipped:
+            comment = zipped.comment.decode("latin-1")
+    else:
+        with tarfile.open(archive, f"r:{_kind(archive) or 'tar'}") as tar:  # type: ignore[call-overload]
+            comment = tar.pax_headers.get("comment", "")
+    return bool(re.fullmatch(r"[0-9a-f]{40,64}", comment))
 
 
 def unpack(archive: Path, tree: Path, max_gib: int = MAX_SOURCE_GIB, marker: str = "") -> None:

@@ -13,6 +13,7 @@ from vllm_forge.errors import DownloadError, RequestError
 from vllm_forge.matrix.schema import GitPin, Pin, UrlPin
 from vllm_forge.sources import archive, git, snapshot
 from vllm_forge.sources.names import readable
+from vllm_forge.sources.selection import Selection
 from vllm_forge.sources.tree import Source
 from vllm_forge.store.digest import file_sha256, value_sha256
 from vllm_forge.store.download import download
@@ -69,9 +70,14 @@ def locate(ctx: Context, name: str, pin: Pin, path: Path | None) -> Dep:
             f"{shown} is not the source of {name}: it has no {pin.marker}.",
             "Name the top folder of that source, or an archive of it.",
         )
-    walk = snapshot.Walk(folder, shown, ctx.store.root, on_disk=not packed)
+    is_pinned = isinstance(pin, UrlPin) and packed == pin.sha256
+    selection = None
+    if not (packed and (is_pinned or archive.is_from_git(path))):
+        is_checkout = not packed and (folder / ".git").exists() and bool(git.command())
+        selection = Selection(folder, is_project=False, is_checkout=is_checkout)
+    walk = snapshot.Walk(folder, shown, ctx.store.root, on_disk=not packed, selection=selection)
     tree, hashes = snapshot.take(ctx, walk)
-    if packed and not walk.ours:
+    if packed and not (walk.ours or (selection and selection.ignored)):
         return Dep(name, pin, path, packed, tree, shipped=path)
     return Dep(name, pin, path, value_sha256(hashes), tree, shipped=tree)
 

@@ -79,12 +79,20 @@ def _ask(repository: Path, *words: str) -> subprocess.CompletedProcess[str]:
     )
 
 
-def work_tree_files(folder: Path) -> list[str]:
-    """Those that are tracked, and the new ones that are not ignored."""
-    done = _ask(folder, "ls-files", "-z", "--cached", "--others", "--exclude-standard")
+def _listed(folder: Path, *words: str) -> list[str]:
+    done = _ask(folder, "ls-files", "-z", *words)
     if done.returncode:
         raise RequestError(f"git cannot read {folder}:\n{done.stderr.strip()}", "Correct that.")
-    return sorted(set(filter(None, done.stdout.split("\0"))))
+    return list(filter(None, done.stdout.split("\0")))
+
+
+def tracked_files(folder: Path) -> list[str]:
+    return _listed(folder, "--cached", "--recurse-submodules")
+
+
+def ignored_files(folder: Path) -> list[str]:
+    """By any of git's settings. A folder that is ignored whole is listed once, with a slash."""
+    return _listed(folder, "--others", "--ignored", "--exclude-standard", "--directory")
 
 
 def not_checked_out(folder: Path) -> list[str]:

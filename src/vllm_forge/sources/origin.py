@@ -15,12 +15,11 @@ from vllm_forge.matrix.schema import Archive
 from vllm_forge.redaction import redact
 from vllm_forge.sources import archive, git, listing, scm, snapshot
 from vllm_forge.sources.names import is_utf8, readable
+from vllm_forge.sources.selection import Selection
 from vllm_forge.sources.snapshot import Walk
 from vllm_forge.sources.tree import Source
 from vllm_forge.store.digest import file_sha256, value_sha256
 
-_BY_PRODUCTS = re.compile(r"(build|dist|\.deps|\.?venv|csrc/build)/.*|.*\.so|.*\.egg-info/.*")
-"""What building leaves in a folder. In a git checkout, .gitignore says so instead."""
 _RESTATED = re.compile(r"PKG-INFO|setup\.cfg|\.git_archival\.txt|vllm(_ascend)?/_version\.py")
 """These differ between an archive and a checkout of the same code."""
 
@@ -75,9 +74,10 @@ def _stated_version(folder: Path) -> str | None:
 
 
 def _on_disk(ctx: Context, folder: Path, shown: str) -> tuple[Walk, str | None, Revision | None]:
-    if not (folder / ".git").exists():
-        return Walk(folder, shown, ctx.store.root, on_disk=True, skip=_BY_PRODUCTS), None, None
-    walk = Walk(folder, shown, ctx.store.root, on_disk=True, chosen=git.work_tree_files(folder))
+    selection = Selection(folder, is_checkout=(folder / ".git").exists())
+    walk = Walk(folder, shown, ctx.store.root, on_disk=True, selection=selection)
+    if not selection.is_checkout:
+        return walk, None, None
     if absent := git.not_checked_out(folder):
         ctx.reporter.warn(
             f"{shown} is a sparse checkout, so it is built without {len(absent):,} of its files, "
@@ -104,8 +104,9 @@ def _locate(
                 )
         return folder
 
-    def files_of(made: Path) -> Walk:
-        return Walk(recognised(made / "tree"), shown, ctx.store.root, skip=_BY_PRODUCTS)
+    def files_of(made: Path, is_from_git: bool) -> Walk:
+        tree = recognised(made / "tree")
+        return Walk(tree, shown, ctx.store.root, selection=None if is_from_git else Selection(tree))
 
     if address := git.parse(text):
         repository, commit = git.fetch(ctx, address)
@@ -113,7 +114,7 @@ def _locate(
             "unpacked", commit, lambda out: git.export(ctx, repository, commit, out / "tree")
         )
         tag = scm.nearest_tag(repository, commit)
-        return f"{address.name}@{commit}", files_of(made), tag, Revision(commit, clean=True)
+        return f"{address.name}@{commit}", files_of(made, True), tag, Revision(commit, clean=True)
     path = options.user_path(text)
     if path.is_dir():
         return path.resolve().name, *_on_disk(ctx, recognised(path), shown)
@@ -125,7 +126,7 @@ def _locate(
     made = ctx.store.entry(
         "unpacked", file_sha256(path), lambda out: archive.unpack(path, out / "tree")
     )
-    return path.name, files_of(made), None, None
+    return path.name, files_of(made, archive.is_from_git(path)), None, None
 
 
 def own(ctx: Context, project: str, text: str, option: str) -> Origin:
@@ -140,12 +141,12 @@ def own(ctx: Context, project: str, text: str, option: str) -> Origin:
                 "Rename it. `convmv -r -f gbk -t utf-8` converts names from a Chinese Windows.",
             )
     folder, hashes = snapshot.take(ctx, walk)
+    content = {file: each for file, each in hashes.items() if not _RESTATED.fullmatch(file)}
+    untracked = walk.record.untracked  # which can decide whether the wheel holds a file
     return Origin(
         project,
         readable(name) or project,
-        value_sha256(
-            {file: each for file, each in hashes.items() if not _RESTATED.fullmatch(file)}
-        ),
+        value_sha256([content, untracked] if untracked else content),
         snapshot=folder,
         links=tuple(walk.links.items()),
         # PKG-INFO comes before the archived tag, since a bundle writes the release that won there.

@@ -1,4 +1,4 @@
-"""Our copy of a user's source: all of its files, no links, and nothing that vllm-forge wrote."""
+"""Our copy of a user's source: its own files, no links, and nothing that vllm-forge wrote."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import os
 import re
 import shutil
 import stat
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -15,6 +15,7 @@ from vllm_forge.context import Context
 from vllm_forge.errors import RequestError
 from vllm_forge.sources import archive, outputs
 from vllm_forge.sources.names import readable
+from vllm_forge.sources.selection import RECORD, Record, Selection
 from vllm_forge.store import inventory
 from vllm_forge.store.digest import file_sha256
 
@@ -31,16 +32,17 @@ class Walk:
     cache: Path
     on_disk: bool = False
     """The user's own folder may link to other places. An archive or a repository may not."""
-    skip: re.Pattern[str] | None = None
-    """Paths to leave out. That of a folder ends with a slash."""
+    selection: Selection | None = None
+    """Without one, every file belongs to the source."""
     chosen: Collection[str] | None = None
-    """The only files and folders to take, as git lists them."""
+    """The only files and folders to take."""
 
     files: list[str] = field(default_factory=list, init=False)
     ours: list[str] = field(default_factory=list, init=False)
     """What was left out because it is vllm-forge's own."""
     links: dict[str, str] = field(default_factory=dict, init=False)
     """Each link to another folder of the source, with that folder."""
+    record: Record = field(default_factory=Record, init=False)
 
     def __post_init__(self) -> None:
         self.top = self.top.resolve()
@@ -53,9 +55,12 @@ class Walk:
         self._above = {
             name[: cut.start()] for name in self._chosen for cut in re.finditer("/", name)
         }
-        self._count = 0
+        self._count, self._linked = 0, list[str]()
         try:
             self._folder("", (self.top,), whole=self.chosen is None)
+            if self.selection:
+                self.files += self.selection.needed(self.files, self.shown)
+                self.record = self.selection.record(sorted(self.files), self._linked)
         except PermissionError as error:
             raise RequestError(
                 f"You have no permission to read {readable(error.filename)}.",
@@ -71,10 +76,13 @@ class Walk:
             self.ours.append(prefix[:-1])
             return
         ours = outputs.among(folder, entries)
+        inside = str(folder.relative_to(self.top)) if folder.is_relative_to(self.top) else prefix
         for base, entry in sorted(entries.items()):
             name = prefix + base
             taken = not _NEVER.fullmatch(base) if whole else name in self._chosen
-            if not (taken or name in self._above) or self._skips(name, entry):
+            if not (taken or name in self._above):
+                continue
+            if self._skips(name, f"{inside}/{base}" if prefix else base, entry):
                 continue
             self._count += 1
             if self._count > archive.MAX_FILES:
@@ -89,19 +97,19 @@ class Walk:
             if base in ours or real.name == settings.FILE_NAME:
                 self.ours.append(name)
             elif entry.is_dir():
+                self._linked += [name] * entry.is_symlink()
                 self._folder(f"{name}/", (*trail, real), whole=taken)
             elif taken and entry.is_file():
                 (self.ours if outputs.is_bundle(entry.path) else self.files).append(name)
 
-    def _skips(self, name: str, entry: os.DirEntry[str]) -> bool:
+    def _skips(self, name: str, real: str, entry: os.DirEntry[str]) -> bool:
         if entry.is_symlink() and entry.name.startswith(".#"):  # Emacs has the file open
             return True
-        if not self.skip:
+        if not self.selection:
             return False
-        as_file, as_folder = self.skip.fullmatch(name), self.skip.fullmatch(f"{name}/")
-        if entry.is_symlink():  # it may lead nowhere
-            return bool(as_file or as_folder)
-        return bool(as_folder if entry.is_dir() else as_file)
+        leads_nowhere = entry.is_symlink() and not Path(entry).exists()
+        kinds = (False, True) if leads_nowhere else (entry.is_dir(),)
+        return not all(self.selection.takes(name, real, is_folder) for is_folder in kinds)
 
     def _target(self, name: str, link: Path, trail: tuple[Path, ...]) -> Path:
         real = Path(os.path.realpath(link))
@@ -122,11 +130,18 @@ class Walk:
         )
 
 
+def _some(names: Sequence[str]) -> str:
+    return ", ".join(map(readable, names[:5])) + (", ..." if names[5:] else "")
+
+
 def take(ctx: Context, walk: Walk) -> tuple[Path, dict[str, str]]:
     """The copy, and the hash of each file in it."""
     if walk.ours:
-        listed = ", ".join(map(readable, walk.ours[:5])) + (", ..." if walk.ours[5:] else "")
+        listed = _some(walk.ours)
         ctx.reporter.note(f"left out of {walk.shown} as settings, output or a cache: {listed}")
+    if walk.selection and walk.selection.ignored and not walk.selection.is_checkout:
+        listed = _some(list(walk.selection.ignored))
+        ctx.reporter.note(f"left out of {walk.shown} as ignored or left over: {listed}")
     top = walk.top
     hashes = {file: file_sha256(top / file) for file in walk.files}
     executable = [file for file in hashes if (top / file).stat().st_mode & stat.S_IXUSR]
@@ -138,8 +153,10 @@ def take(ctx: Context, walk: Walk) -> tuple[Path, dict[str, str]]:
                 raise RequestError(
                     f"{readable(top / file)} changed while it was read.", "Run again."
                 )
+        if walk.record != Record():
+            (out / RECORD).write_text(walk.record.text, encoding="ascii")
 
-    return ctx.store.entry("snapshots", [hashes, executable], make), hashes
+    return ctx.store.entry("snapshots", [hashes, executable, walk.record.text], make), hashes
 
 
 def copy_linked_folders(ctx: Context, tree: Path, shown: str) -> None:
