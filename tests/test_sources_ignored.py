@@ -59,6 +59,14 @@ def test_a_checkout_obeys_the_users_own_rules_and_those_of_a_submodule(context, 
     assert names(own(context, small_fork).snapshot) == {*FILES, *RULES, *more}
 
 
+@pytest.mark.parametrize("form", ["folder", "checkout", "tar"])
+def test_a_submodules_files_stay_in_an_ignored_folder(taken, small_fork, form):
+    kept = {".gitignore": "csrc/third_party/\n*.csv\n", "csrc/third_party/catlass/a.csv": ""}
+    kept[".gitmodules"] = '[submodule "catlass"]\n\tpath = csrc/third_party/catlass\n'
+    write(small_fork, kept | {"csrc/third_party/downloaded/a.h": ""})
+    assert names(taken(given_as(form, small_fork))) == {*FILES, *kept}
+
+
 @pytest.mark.parametrize("form", ["folder", "tar"])
 @pytest.mark.parametrize("rules", [RULES, {}])
 def test_a_prebuilt_library_stays_and_an_earlier_build_does_not(context, small_fork, form, rules):

@@ -40,7 +40,7 @@ def test_a_forks_extension_is_built_with_its_own_options_and_libraries(build, to
     code += 'extern "C" int answer() { return prebuilt() + MORE * WHOLE_TORCH; }\n'
     cmake = """
 target_compile_definitions(_mine PRIVATE MORE=${MORE})
-target_link_libraries(_mine PRIVATE torch ${PREBUILT})
+target_link_libraries(_mine PRIVATE $<COMPILE_ONLY:torch> ${PREBUILT})
 set_target_properties(_mine PROPERTIES INSTALL_RPATH "$ORIGIN/../../libs")
 """
     setup = (

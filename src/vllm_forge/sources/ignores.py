@@ -11,6 +11,10 @@ from pathlib import Path
 from pathspec import GitIgnoreSpec
 
 
+def _text(path: Path) -> str:
+    return os.fsdecode(path.read_bytes()).removeprefix("\ufeff") if path.is_file() else ""
+
+
 class Rules:
     """Those of one file."""
 
@@ -43,16 +47,20 @@ class Ignores:
     def __init__(self, top: Path) -> None:
         self._top = top
         self._read: dict[str, Rules] = {}
+        listed = re.findall(r"(?m)^\s*path\s*=\s*(.+?)/?\s*$", _text(top / ".gitmodules"))
+        self.submodules = frozenset(listed)
+        """They belong to the source, and its rules end where they start."""
 
     def _of(self, folder: str) -> Rules:
         if folder not in self._read:
-            path = self._top / folder / ".gitignore"
-            text = os.fsdecode(path.read_bytes()) if path.is_file() else ""
-            self._read[folder] = Rules(re.split(r"\r?\n", text.removeprefix("\ufeff")))
+            text = _text(self._top / folder / ".gitignore")
+            self._read[folder] = Rules(re.split(r"\r?\n", text))
         return self._read[folder]
 
     def last(self, name: str, is_folder: bool) -> str | None:
         """As `Rules.last`. The nearest .gitignore that has a rule for the name decides."""
-        starts = reversed([0, *(cut.end() for cut in re.finditer("/", name))])
-        found = (self._of(name[:start]).last(name[start:], is_folder) for start in starts)
-        return next(filter(None, found), None)
+        for start in reversed([0, *(cut.end() for cut in re.finditer("/", name))]):
+            rule = self._of(name[:start]).last(name[start:], is_folder)
+            if rule or name[:start].rstrip("/") in self.submodules:
+                return rule
+        return None

@@ -103,7 +103,8 @@ class Selection:
             self._git_ignores = {name.rstrip("/") for name in git.ignored_files(self.top)}
         elif not self._tracked:
             self._released = _released_files(self.top)
-        self._above_tracked, self._above_released = map(_folders, (self._tracked, self._released))
+        self._above_tracked = _folders({*self._tracked, *self._rules.submodules})
+        self._above_released = _folders(self._released)
 
     @cached_property
     def _packages(self) -> tuple[str, ...]:
@@ -121,7 +122,9 @@ class Selection:
         if own:
             return None if is_wanted else own
         # git also lists a folder for which it has no rule, if it ignores all that is in it.
-        if self._git_ignores and self._git_ignores & {name, *_folders([name])}:
+        if name in self._git_ignores or (
+            name.startswith(self._packages) and self._git_ignores & _folders([name])
+        ):
             return None if is_folder and name.startswith(self._packages) else place
         return "*.so" if self.is_project and name.endswith(".so") and not is_folder else None
 
@@ -129,7 +132,7 @@ class Selection:
         """`real` is the name without the links that lead to it."""
         if name == RECORD:
             return False
-        if name in self._tracked or real in self._tracked:
+        if name in self._tracked or real in self._tracked or name in self._rules.submodules:
             return True
         if name in self._released and not self._leftovers.last(name, is_folder):
             return True
