@@ -53,7 +53,8 @@ def test_the_variant_decides_the_flags(build, isa, march):
     assert record.variants[0].compiled_with == (march,)
     assert record.wheels[0].file.endswith(".nodnnl-cp311-abi3-manylinux_2_28_aarch64.whl")
     assert (record.onednn, record.deps) == ("none", ())
-    assert list(record.left_out) == ["libnuma", "tcmalloc", "onednn"]
+    assert list(record.left_out)[:3] == ["libnuma", "tcmalloc", "onednn"]
+    assert "dnnl_helper.cpp differs" in record.left_out["optional-onednn"]
     assert {each.arch for each in open_wheel(next(folder.glob("*.whl"))).libraries.values()} == {
         "aarch64"
     }

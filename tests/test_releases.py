@@ -3,6 +3,7 @@
 import fnmatch
 import json
 import re
+import shutil
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,10 @@ from packaging.version import Version
 
 from vllm_forge.backends.ascend import schema as ascend
 from vllm_forge.backends.cpu import schema as cpu
+from vllm_forge.backends.cpu import seen
 from vllm_forge.backends.cpu.release import torch_pin
+from vllm_forge.cli import render
+from vllm_forge.commands import matrix
 from vllm_forge.envs import uv
 from vllm_forge.matrix import catalog
 from vllm_forge.sources import listing, tree
@@ -53,9 +57,19 @@ def test_lock_lists_a_new_release(forge, warm_cache, monkeypatch):
     monkeypatch.setenv("VLLM_FORGE_PATCH", "absent.patch")
     done = forge("lock", "--vllm", "0.31", "--out", ".", "--json")
     assert json.loads(done.stdout)["recipe"] == "0.32.0", done.stderr
+    assert json.loads(done.stdout)["changed"] == {}
     made = catalog.read(Path("build_matrix/releases/0.31.0.toml"), cpu.CpuRelease)
     assert (made.torch, made.source.file) == ("2.13.0", "vllm-0.31.0.tar.gz")
     assert made.targets.keys() == cpu.targets().keys()
     for arch in ("x86_64", "aarch64"):
         lock = Path(f"build_matrix/locks/runtime-0.31.0-{arch}.txt").read_text()
         assert (uv.pins(lock)["torch"].version, "://" in lock) == ("2.13.0", False)
+
+
+def test_lock_names_the_fingerprints_that_a_release_has_changed(context, warm_cache, monkeypatch):
+    Path("seen").mkdir()
+    shutil.copy(seen.FOLDER / "0.35.0.toml", "seen")
+    monkeypatch.setattr(seen, "FOLDER", Path("seen"))
+    result = matrix.lock(context(cache=warm_cache, vllm="0.36.0", out=Path.cwd()))
+    assert (result["seen"], [*result["changed"]]) == ("0.35.0", ["attention", "amx-only-bfloat16"])
+    assert "  csrc/cpu/cpu_attn_vec.hpp::TileGemm82" in render.lock(result)

@@ -51,7 +51,12 @@ def test_syntax_newer_than_this_python_is_edited_too():
         ({"function": "C.renamed", "if_present": True}, "m.py has no function C.renamed"),
         ({"function": "C.renamed"}, "m.py has no function C.renamed"),
         ({"function": "C.f", "remove_parameter": "size"}, "no parameter size"),
-        ({"function": "C.f", "remove_refusal": ("a", "b")}, "no refusal in f that tests a and b"),
+        (
+            {"function": "C.f", "remove_refusal": "a and b"},
+            "no refusal .* only `a and b`",
+        ),
+        ({"function": "C.f", "replace": ("b", "c")}, "does not have `b` exactly once"),
+        ({"function": "C.f", "replace": ("a", "c")}, "does not have `a` exactly once"),
     ],
 )
 def test_an_edit_names_what_it_does_not_find(edit, named):

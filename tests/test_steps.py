@@ -1,86 +1,64 @@
-"""Batches and the parts of attention: derived from any source, and given up if they fail."""
+"""Batches, the parts of attention and the precompiled header hold only for code that we checked."""
 
 import ctypes
+import math
 import zipfile
-from pathlib import Path
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+import tomli_w
 from support import tiny_vllm
 from support.runs import Project
 
-from vllm_forge.backends.cpu import cxx, steps
-from vllm_forge.wheels import elf
+from vllm_forge import pipeline
+from vllm_forge.backends.cpu import failures, seen, step_check, steps
+from vllm_forge.commands.build import open_job
 
-NAMES = st.from_regex(r"[a-z]{1,6}_[0-9]", fullmatch=True)
-DECLARATIONS = (
-    "static int {}(int x) {{ int local = 1; return x + local; }}",
-    "namespace {{ template <typename T, int N = 4> struct {} {{ int member; }}; }}",
-    "constexpr int {} = compute(3);",
-    "namespace a::b {{ using {} = std::pair<int, float>; }}",
-    'extern "C" {{ float {}[] = {{1, 2}}; }}',
-    "enum class {} : int {{ first, second }};",
-    "template <class T> std::vector<T> {}(const T& x) noexcept {{ return {{x}}; }}",
-)
-NOISE = ("// int no(); {", "/* } int no; */", 'static_assert(1\'000, "int no; { //");', "")
-
-
-@given(
-    st.dictionaries(NAMES, st.tuples(st.sampled_from(DECLARATIONS), st.sampled_from(NOISE))),
-    st.sampled_from(["\n", "\r\n"]),
-)
-def test_the_names_of_a_file_are_found(parts, newline):
-    lines = (line for name, (form, noise) in parts.items() for line in (form.format(name), noise))
-    found = cxx.Outline(newline.join(lines))
-    assert (found.declared, found.is_contained) == (set(parts), True)
-    assert "no" not in found.words
-
-
-@given(st.text(alphabet="ab_1 \n\\{}()<>;=:#\"'/*R"))
-def test_any_text_has_an_outline(text):
-    found = cxx.Outline(text)
-    assert found.declared.union(found.functions, *found.defined) <= found.words
-    assert all(name in found.code for name in (*found.macros, *found.includes))
-    assert {found.has_state, found.is_contained} <= {True, False}
+FIRST, SECOND = "csrc/cpu/block_table.cpp", "csrc/cpu/input_batch.cpp"
+HAZARDS = {
+    "overload": (
+        "inline float half_of(int n) { return n / 2; }",
+        "inline float half_of(float x) { return x / 2; }",
+        'extern "C" float first() { return half_of(3); }',
+        'extern "C" float second() { return half_of(3); }',
+        1.5,
+    ),
+    "pragma": (
+        '#pragma GCC optimize("fast-math")',
+        "",
+        'extern "C" float first() { return 0; }',
+        'extern "C" float second() { volatile float z = 0; float x = z / z; return x != x; }',
+        1,
+    ),
+    "variable": (
+        "static int calls;",
+        '#include "a.h"',
+        'extern "C" float first() { return ++calls; }',
+        'extern "C" float second() { return ++calls; }',
+        1,
+    ),
+}
+"""Two headers, the code of two files, and what the second gives after the first was called."""
 
 
-def derived(tmp_path, **files):
-    tiny_vllm.write(
-        tmp_path, {f"csrc/cpu/{n.replace('_', '.')}": text for n, text in files.items()}
-    )
-    return [[Path(name).stem for name in step] for step in steps.derive(tmp_path).files]
+def files_of(hazard):
+    a, b, first, second, _ = HAZARDS[hazard]
+    return {
+        "csrc/cpu/a.h": f"#pragma once\n{a}\n",
+        "csrc/cpu/b.h": f"#pragma once\n{b}\n",
+        FIRST: f'#include "a.h"\n{first}\n',
+        SECOND: f'#include "b.h"\n{second}\n',
+    }
 
 
-def test_small_files_share_a_step_and_a_long_one_goes_first(tmp_path):
-    long = "void z(int n) { switch (n) {" + "".join(f"case {n}:" for n in range(60)) + "; } }"
-    found = derived(tmp_path, a_cpp="int a();", b_cpp="int b();", z_cpp=long)
-    assert found == [["z"], ["a", "b"]]
-
-
-@pytest.mark.parametrize(
-    ("first", "second"),
-    [
-        ("static int helper() { return 1; }", "static int helper() { return 2; }"),
-        ("static float exp(int) { return 0; }", "float b() { return exp(1); }"),
-        ("#define BLOCK 32", "template <int BLOCK> void b();"),
-        ('#include "fast.h"', "#ifdef FAST\nint b();\n#endif"),
-        ('#include "fast.h"', "static int quick();"),
-        ("using namespace std;", "int b();"),
-        ("#undef NDEBUG", "int b();"),
-        ("#define CPU_CAPABILITY_AVX2\n#include <vec.h>", "int b();"),
-        ('#pragma GCC optimize("fast-math")', "int b();"),
-        ("#if A\nvoid a() {\n#else\nvoid a(int) {\n#endif\n}", "int b();"),
-    ],
-)
-def test_a_file_that_could_change_another_is_kept_from_it(tmp_path, first, second):
-    found = derived(tmp_path, a_cpp=first, b_cpp=second, fast_h="#define FAST\nint quick();")
-    assert sorted(found) == [["a"], ["b"]]
-
-
-def test_an_edited_file_leaves_its_batch_and_the_others_stay():
-    whole = steps.Steps((("a", "b", "c"), ("d", "e")), splits_attention=True)
-    assert whole.apart({"b"}).files == (("a", "c"), ("b",), ("d", "e"))
+@pytest.mark.toolchain
+@pytest.mark.parametrize("hazard", [*HAZARDS, None])
+def test_the_check_of_a_release_finds_a_batch_that_changes_a_result(toolchain, tmp_path, hazard):
+    harmless = {FIRST: "static int a = 1; int f() { return ++a; }", SECOND: "double g = 2.5;"}
+    tiny_vllm.write(tmp_path, files_of(hazard) if hazard else harmless)
+    lines = [f'#include "{tmp_path / name}"\n' for name in (FIRST, SECOND)]
+    command = [toolchain.tool("g++"), *step_check.UNOPTIMISED]
+    batch, *alone = (step_check.meaning(command, text) for text in ("".join(lines), *lines))
+    assert bool(list(step_check.batch_problems(batch, alone))) == bool(hazard)
 
 
 @pytest.fixture
@@ -88,43 +66,139 @@ def project(tmp_path, warm_cache, tiny_index):
     return Project(tmp_path, warm_cache)
 
 
-def kernels(project):
+@pytest.fixture
+def record(project, tmp_path, monkeypatch):
+    """Takes the project as it is for a release that we have seen."""
+
+    def write(*groups):
+        found = steps.Kernels(project.source)
+        rows = [{"files": files, "fingerprint": found.fingerprint(files)} for files in groups]
+        table = {"schema_version": 1, "release": "0.35.0", "steps": rows}
+        table["openings"] = [found.opening(file) for file in found.sources]
+        monkeypatch.setattr(seen, "FOLDER", tmp_path / "seen")
+        tiny_vllm.write(seen.FOLDER, {"0.35.0.toml": tomli_w.dumps(table)})
+
+    return write
+
+
+@pytest.fixture
+def kernels(project, context):
     """The library of a new build, loaded."""
-    wheel = next(Path(project.build()["path"]).glob("*.whl"))
-    with zipfile.ZipFile(wheel) as archive:
-        archive.extractall(folder := project.folder / wheel.stem)
-    for library in ("libc10.so", "libtorch_cpu.so"):
-        ctypes.CDLL(next(project.cache.glob(f"torch/*/torch/lib/{library}")), ctypes.RTLD_GLOBAL)
-    return ctypes.CDLL(folder / "vllm/_C_AVX2.abi3.so")
+
+    def build():
+        options = {"target": "cpu-x86", "isa": "avx2", "smoke": "audit"}
+        ctx = context(cache=project.cache, source=str(project.source), **options)
+        wheel = next(pipeline.build(*open_job(ctx))[0].glob("*.whl"))
+        with zipfile.ZipFile(wheel) as archive:
+            archive.extractall(folder := project.folder / wheel.stem)
+        for name in ("libc10.so", "libtorch_cpu.so"):
+            ctypes.CDLL(next(project.cache.glob(f"torch/*/torch/lib/{name}")), ctypes.RTLD_GLOBAL)
+        return ctypes.CDLL(folder / "vllm/_C_AVX2.abi3.so")
+
+    return build
 
 
 @pytest.mark.toolchain
-def test_a_batch_that_does_not_compile_falls_back_to_its_files(project):
-    for number, name in enumerate(("block_table", "input_batch")):
-        # No reader of the text can see that both files have a `twin`.
-        project.append(
-            f"csrc/cpu/{name}.cpp",
-            f"#define HIDE{number}(a, b) static int a##b = {number + 5};\nHIDE{number}(tw, in)\n"
-            f'extern "C" int {name}() {{ return twin; }}',
-        )
-    project.build()
-    assert "did not compile as a batch, so each is compiled alone: " in project.said
-    assert {"block_table.cpp.o", "input_batch.cpp.o"} <= set(project.compiled())
-    project.build()
-    assert "batch" not in project.said
+@pytest.mark.parametrize("hazard", HAZARDS)
+def test_a_batch_ends_with_a_change_to_one_of_its_headers(project, record, kernels, hazard):
+    files = files_of(hazard)
+    tiny_vllm.write(project.source, files | {"csrc/cpu/a.h": ""})
+    record([FIRST, SECOND])
+    tiny_vllm.write(project.source, files)
+    library = kernels()
+    library.first()
+    library.second.restype = ctypes.c_float
+    assert math.isclose(library.second(), HAZARDS[hazard][-1])
+
+
+@pytest.mark.parametrize(
+    ("file", "added", "holds"),
+    [
+        (FIRST, "// a comment", True),
+        ("csrc/cpu/activation.cpp", "int elsewhere;", True),
+        (FIRST, "int more;", False),
+        ("csrc/deep/inner.h", "int more;", False),
+        ("csrc/cpu/inner.h", "// found before the other one", False),
+        ("csrc/other/inner.h", "// may be found before the other one", False),
+        ("CMakeLists.txt", "add_compile_definitions(FAST)", False),
+    ],
+)
+def test_a_batch_holds_only_for_the_text_that_was_checked(project, record, file, added, holds):
+    files = {FIRST: '#include "a.h"\n', "csrc/cpu/a.h": '#include "inner.h"\n'}
+    tiny_vllm.write(project.source, files | {"csrc/deep/inner.h": ""})
+    record([FIRST, SECOND])
+    (project.source / file).parent.mkdir(exist_ok=True)
+    project.append(file, added)
+    known = seen.Seen.model_validate(seen.tomli.loads((seen.FOLDER / "0.35.0.toml").read_text()))
+    expected = ((FIRST, SECOND),) if holds else ((FIRST,), (SECOND,))
+    assert steps.proven(project.source, known).files == expected
+
+
+@pytest.mark.toolchain
+def test_a_macro_before_torchs_headers_reaches_them(project, record, kernels):
+    """The precompiled header would be read first."""
+    code = '#include <torch/all.h>\nextern "C" int nine() { return at::nine(); }\n'
+    tiny_vllm.write(project.source, {FIRST: "#include <torch/all.h>\n"})
+    record()
+    tiny_vllm.write(project.source, {FIRST: f"#define gelu nine\n{code}int gelu();"})
+    assert kernels().nine() == 9
+
+
+@pytest.mark.toolchain
+@pytest.mark.parametrize(("added", "parts"), [("", 3), ("static int calls;", 0)])
+def test_attention_is_split_only_as_it_was_checked(project, record, kernels, added, parts):
+    files = dict(tiny_vllm.SPLIT_ATTENTION)
+    files["csrc/cpu/dispatch.h"] += f"// {project.mark}\n"  # so that no part is left from before
+    tiny_vllm.write(project.source, files)
+    lists = project.source / "CMakeLists.txt"
+    generating = '"#include <cpu/dispatch.h>")\ninclude_directories(csrc'
+    lists.write_text(lists.read_text().replace('"// generated"', generating))
+    for file in (FIRST, SECOND):
+        project.append(file, f"// {project.mark}")
+    record([steps.ATTENTION], [FIRST, SECOND])
+    project.append("csrc/cpu/dispatch.h", added)
+    run, compiled = kernels().attention, project.compiled()
+    assert sum(f"cpu_attn.cpp.{n}.cpp.o" in compiled for n in range(9)) == parts
+    assert ("block_table.cpp.o" in compiled, "input_batch.cpp.o" in compiled) == (True, False)
+    for dtype, size in enumerate((4, 2, 2)):
+        assert [run(dtype, 32, 0), run(dtype, 64, 1)] == [32 * size, 64 * size + 1]
+
+
+OURS = "recipe/tuning/attention/cpu/cpu_arch_macros.h"
+THROUGH_OURS = f"In file included from {OURS}:6,\n                 from source/csrc/cpu/a.cpp:1:\n"
+
+
+@pytest.mark.parametrize(
+    ("output", "blamed"),
+    [
+        (f"{THROUGH_OURS}source/csrc/cpu/b.h:3:1: warning: w\nsource/c.cpp:1:2: error: e", []),
+        (f"{THROUGH_OURS}source/csrc/cpu/cpu_arch_macros.h:3:1: error: e", []),
+        (f"{OURS}:9:1:   required from here\na.h:3:1: warning: w\nc.cpp:1:2: error: e", []),
+        (f"{OURS}:9:1: warning: w\nc.cpp:1:2: error: e", []),
+        (f"{OURS}:9:1: error: e", ["attention"]),
+        (f"{OURS}:9:1:   required from here\na.h:3:1: error: e", ["attention"]),
+        (f"{THROUGH_OURS}recipe/tuning/include/forge/tile.h:3:1: fatal error: e", ["attention"]),
+    ],
+)
+def test_an_addition_is_blamed_only_for_its_own_errors(output, blamed):
+    blame = failures.Blame()
+    for line in output.splitlines():
+        blame.read(line)
+    assert blame.names == blamed
 
 
 @pytest.mark.toolchain
 @pytest.mark.parametrize(("call", "warns"), [("at::gelu()", False), ("CALL(ge, lu)", True)])
-def test_an_operator_that_no_text_names_is_compiled_with_the_whole_lists(project, call, warns):
+def test_an_operator_that_no_text_names_is_compiled_with_the_whole_lists(
+    project, kernels, capsys, call, warns
+):
     project.append(
         "csrc/cpu/block_table.cpp",
         "#include <torch/all.h>\n#define CALL(a, b) at::a##b()\n"
         f'extern "C" int nine() {{ return {call}; }}',
     )
-    assert kernels(project).nine() == 9
-    assert ("calls torch's `gelu` in a way that we did not see" in project.said) == warns
-    assert "batch" not in project.said
+    assert kernels().nine() == 9
+    assert ("calls torch's `gelu` in a way that we did not see" in capsys.readouterr().err) == warns
 
 
 @pytest.mark.toolchain
@@ -135,110 +209,3 @@ def test_an_operator_that_torch_lacks_is_the_sources_own_error(project):
     assert running.returncode
     assert "gleu" in said
     assert "with all operators" not in said
-
-
-@pytest.mark.toolchain
-@pytest.mark.parametrize(
-    ("change", "parts", "warns"),
-    [
-        ({}, 3, False),
-        # A type that vLLM's usual dispatch does not name is in no part, so the link fails.
-        ({"VLLM_DISPATCH_FLOATING_TYPES": "DISPATCH_WITH_DOUBLE"}, 3, True),
-        ({"// before": "#define SCALE 2"}, 0, False),
-    ],
-)
-def test_attention_is_split_and_keeps_every_kernel(project, change, parts, warns):
-    files = dict(tiny_vllm.SPLIT_ATTENTION)
-    for old, new in change.items():
-        files[steps.ATTENTION] = files[steps.ATTENTION].replace(old, new)
-    files["csrc/cpu/dispatch.h"] += f"// {project.mark}\n"  # so that no part is left from before
-    tiny_vllm.write(project.source, files)
-    lists = project.source / "CMakeLists.txt"
-    generating = '"#include <cpu/dispatch.h>")\ninclude_directories(csrc'
-    lists.write_text(lists.read_text().replace('"// generated"', generating))
-    run = kernels(project).attention
-    assert (steps.COMPILED_WHOLE.format(steps.ATTENTION) in project.said) == warns
-    assert sum(f"cpu_attn.cpp.{n}.cpp.o" in project.compiled() for n in range(9)) == parts
-    for dtype, size in enumerate((4, 2, 2)):
-        assert [run(dtype, 32, 0), run(dtype, 64, 1)] == [32 * size, 64 * size + 1]
-
-
-LONG = (
-    "template <int N> int kernel(int n) { switch (n) {"
-    + "".join(f"case {n}:" for n in range(80))
-    + """ return N; } return 0; }
-int helper() { return 100; }
-extern "C" int first(int n) { return helper() + kernel<1>(n); }
-extern "C" int second(int n, int more = 0) { return helper() + kernel<2>(n) + more; }
-extern "C" int third() { return 3; }
-"""
-)
-
-
-@pytest.mark.parametrize(
-    ("added", "is_halved"),
-    [
-        ("", True),
-        ("constexpr int size = 3; using Row = int[3]; static int small() { return 1; }", True),
-        ("struct Tile { static constexpr int rows = 2; static void apply(int x) {} };", True),
-        ("static int calls;", False),
-        ("namespace { std::vector<int> buffer(64); }", False),
-        ("int table[] = {1, 2};", False),
-        ("inline int& calls() { static int count = 0; return count; }", False),
-        ("inline auto& pool() { static Pool pool(4); if (pool) {} return pool; }", False),
-        ("inline char* scratch() { thread_local char bytes[64]; return bytes; }", False),
-        ('#include "calls.h"', False),
-    ],
-)
-def test_a_long_file_is_halved_unless_its_functions_share_a_variable(tmp_path, added, is_halved):
-    derived(tmp_path, long_cpp=f"{added}\n{LONG}", calls_h="int third();")
-    functions = {"helper": True, "first": False, "second": False, "third": False}
-    assert steps.derive(tmp_path).halved == ({"csrc/cpu/long.cpp": functions} if is_halved else {})
-
-
-@pytest.mark.toolchain
-@pytest.mark.parametrize(
-    ("added", "warns"),
-    [
-        ("", False),
-        ("int (*taken())(int) { return first; }", True),
-        ("#define MAKE int made() { return 1; }\nMAKE\ntemplate <int> struct Last {};", True),
-    ],
-)
-def test_the_halves_of_a_file_keep_every_function(project, added, warns):
-    project.append("csrc/cpu/block_table.cpp", f"{LONG}// {project.mark}\n{added}")
-    wheel = next(Path(project.build("--isa", "avx512-amx")["path"]).glob("*.whl"))
-    assert (steps.COMPILED_WHOLE.format("csrc/cpu/block_table.cpp") in project.said) == warns
-    assert "block_table.cpp.1.cpp.o" in project.compiled() or warns
-    with zipfile.ZipFile(wheel) as archive:
-        library = Path(archive.extract("vllm/_C.abi3.so"))
-    assert {"first", "second", "third", "_Z6helperv"} <= elf.exports(library)
-
-
-AMX = """
-template <typename q_buffer_t, typename kv_cache_t>
-class TileGemm224 {
-  static void gemm(int m) { TORCH_CHECK(false, "Unsupported"); }
-};
-template <typename kv_cache_t>
-class TileGemm224<c10::BFloat16, kv_cache_t> {
-  static void gemm(int m) { multiply(m); }
-};
-using q_buffer_t = scalar_t;
-attention<TileGemm224<q_buffer_t, kv_cache_t>> iteration;
-"""
-
-
-@pytest.mark.parametrize(
-    ("old", "new", "is_dead"),
-    [
-        ("", "", True),
-        ("using q", "template <> class TileGemm224<c10::Half, c10::Half> {};\nusing q", False),
-        ('TORCH_CHECK(false, "Unsupported")', "widen(m)", False),
-        ("= scalar_t", "= c10::BFloat16", False),
-        ("using q", "attention<TileGemm82<kv_cache_t>> other;\nusing q", False),
-    ],
-)
-def test_amx_loops_are_left_out_only_while_they_can_only_throw(tmp_path, old, new, is_dead):
-    tiny_vllm.write(tmp_path, {"csrc/cpu/cpu_attn_amx.hpp": AMX.replace(old, new)})
-    assert steps.amx_needs_bfloat16(tmp_path) == is_dead

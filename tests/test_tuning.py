@@ -6,11 +6,9 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from support import tiny_vllm
 
-from vllm_forge.backends.cpu import abilities, tuning
+from vllm_forge.backends.cpu import abilities, seen, tuning
 from vllm_forge.backends.cpu import schema as cpu
 from vllm_forge.cli.terminal import Plain
 from vllm_forge.context import Context
@@ -22,7 +20,6 @@ from vllm_forge.wheels import sbom
 
 X86 = cpu.targets()["cpu-x86"]
 PLAN = ("plan", "--target=cpu-x86", "--json")
-TILE = "class Tile {\n public:\n  int f() { return 1; }\n};\n"
 
 
 @pytest.mark.parametrize(
@@ -63,15 +60,6 @@ def test_the_table_names_real_variants_and_the_docs_name_each_row():
     assert {row.tuning for row in abilities.table().values()} <= {None, *tuning.table()}
 
 
-@given(st.lists(st.sampled_from([" ", "\t", "\r\n ", " // why\n "])), st.sampled_from("{(;r"))
-def test_a_fingerprint_follows_the_code_and_not_its_layout(noise, before):
-    head, _, body = TILE.partition("public:")
-    spaced = head + "public:" + body.replace(before, "".join(noise) + before, 1)
-    found = tuning.fingerprint(f"int a;\n{spaced}class Other {{\n}};\n", "Tile")
-    assert found == tuning.fingerprint(TILE, "Tile")
-    assert found not in (None, tuning.fingerprint(TILE.replace("1", "2"), "Tile"))
-
-
 @pytest.fixture
 def real_source(warm, tmp_path):
     """The parts of a listed release that the additions touch."""
@@ -89,21 +77,16 @@ def real_source(warm, tmp_path):
     return copy
 
 
-def attach(source, names):
-    tuning.attach(names, source)
-    return tuning.Outcome.read(tuple(names), source).left_out
-
-
 @pytest.mark.toolchain
 def test_a_changed_source_loses_only_what_stands_beside_the_change(real_source):
     source = real_source(cpu.releases(X86)[-1].version)
     for name, old, new in (
-        ("csrc/cpu/cpu_attn_vec.hpp", "curr_a += 1;", "++curr_a;"),
+        ("csrc/cpu/cpu_attn_vec.hpp", "attention<TileGemm82", "attention<MyTile"),
         ("vllm/v1/worker/cpu_worker.py", "def init_device(", "def start_device("),
     ):
         (source / name).write_text((source / name).read_text().replace(old, new))
     before = tree_sha256(source / "vllm/config")
-    left_out = attach(source, tuning.table())
+    left_out = tuning.attach(tuning.table(), source)
     assert list(left_out) == ["attention", "features"]
     assert "CPUWorker.init_device" in left_out["features"]
     assert tree_sha256(source / "vllm/config") == before  # its first edit is undone
@@ -116,7 +99,7 @@ def test_a_changed_source_loses_only_what_stands_beside_the_change(real_source):
 @pytest.mark.toolchain
 def test_all_of_them_fit_the_oldest_listed_release(real_source):
     version = cpu.releases(X86)[0].version
-    assert attach(real_source(version), tuning.offered(X86.variants, version)) == {}
+    assert tuning.attach(tuning.offered(X86.variants, version), real_source(version)) == {}
 
 
 @pytest.mark.toolchain
@@ -148,8 +131,9 @@ def test_auto_builds_with_what_fits_and_records_the_rest(build, capsys):
 
 
 @pytest.mark.toolchain
-def test_auto_goes_on_without_an_addition_that_does_not_compile(build):
+def test_auto_goes_on_without_an_addition_that_does_not_compile(build, monkeypatch):
     """The tiny torch has none of the headers that the kernel needs."""
+    monkeypatch.setattr(seen, "changes", lambda *_: {})
     Path("layers.patch").write_text(
         "--- /dev/null\n+++ b/vllm/model_executor/layers/utils.py\n@@ -0,0 +1,2 @@\n"
         "+def dispatch_cpu_unquantized_gemm(layer: torch.nn.Module, remove_weight: bool):\n"

@@ -1,5 +1,6 @@
 """The loader in the wheel. A namespace plays the CPU here; test_real_wheel.py has QEMU."""
 
+import ctypes
 import runpy
 import shutil
 import sys
@@ -108,3 +109,11 @@ def test_a_tuned_wheel_refuses_a_cpu_without_fma(load):
     assert "products" in load(ALL, HASWELL)["TUNING"]
     with pytest.raises(ImportError, match=r"lacks fma, .* --tuning off"):
         load(ALL, ["avx2", "f16c"])
+
+
+@pytest.mark.toolchain
+def test_a_source_that_loads_another_variant_is_told_so(load, tmp_path, plain_library):
+    variant = load(ALL, ZEN4)
+    ctypes.CDLL(shutil.copy(plain_library, tmp_path / "_C_AVX2.abi3.so"))
+    with pytest.raises(ImportError, match=r"loaded the avx2 kernels.*FORGE_CPU_VARIANT=avx2"):
+        variant["load"]()

@@ -39,12 +39,17 @@ jobs:
       - if: steps.find.outputs.vllm != ''
         env:
           VLLM_FORGE_VLLM: ${{ steps.find.outputs.vllm }}
-        run: vllm-forge lock
+        run: |
+          vllm-forge lock --json >"$RUNNER_TEMP/lock.json"
+          jq --raw-output '"Fingerprints that differ from \(.seen):", "",
+            (.changed | to_entries[] | "- `\(.key)`: `\(.value | join("`, `"))`")' \
+            "$RUNNER_TEMP/lock.json" | tee -a "$GITHUB_STEP_SUMMARY" >build_matrix/changed.md
       - if: steps.find.outputs.vllm != ''
         uses: actions/upload-artifact@043fb46d1a93c77aae656e7c1c64a875d1fc6a0a # v7.0.1
         with:
           name: build-matrix
           path: |
+            build_matrix/changed.md
             build_matrix/releases/${{ steps.find.outputs.vllm }}.toml
             build_matrix/locks/runtime-${{ steps.find.outputs.vllm }}-*.txt
 
@@ -165,8 +170,11 @@ jobs:
           git add build_matrix/releases build_matrix/locks
           git -c user.name=vllm-forge -c user.email= commit --message "List vLLM $VLLM"
           git push origin "list-$VLLM"
-          gh pr create --head "list-$VLLM" --title "List vLLM $VLLM" --body \
-            "Its x86 and Arm wheels passed in $GITHUB_SERVER_URL/$GITHUB_REPOSITORY/actions/runs/$GITHUB_RUN_ID. Compare the Arm libraries' pins with upstream's before merging."
+          cat - build_matrix/changed.md <<END | gh pr create --head "list-$VLLM" --title "List vLLM $VLLM" --body-file -
+          Its x86 and Arm wheels passed in $GITHUB_SERVER_URL/$GITHUB_REPOSITORY/actions/runs/$GITHUB_RUN_ID.
+          Before you merge this, read the code below, and run build_matrix/seen/record.py.
+
+          END
           gh workflow run ci.yml --ref "list-$VLLM"
 
   propose-plugin:

@@ -65,17 +65,17 @@ import torch
 
 class CpuPlatform:
     @classmethod
-    def check_and_update_config(cls, architecture, HAS_TRITON):
-        if architecture.X86 and not HAS_TRITON:
+    def check_and_update_config(cls, CpuArchEnum, HAS_TRITON):
+        if cls.get_cpu_architecture() == CpuArchEnum.X86 and not HAS_TRITON:
             raise RuntimeError("vLLM on x86 CPUs requires Triton (triton-cpu).")
 
     @classmethod
-    def uses_standalone_cpu_model_runner(cls):
-        return False
+    def uses_standalone_cpu_model_runner(cls, CpuArchEnum, HAS_TRITON):
+        return not HAS_TRITON and cls.get_cpu_architecture() != CpuArchEnum.X86
 
     @classmethod
     def import_kernels(cls):
-        return torch.cpu._is_avx512_supported(), torch.cpu._is_amx_tile_supported()
+        cls.found = torch.cpu._is_avx512_supported(), torch.cpu._is_amx_tile_supported()
 """
 ROTARY = "class RotaryEmbedding:\n    def forward_cpu(self, positions, query, key): ...\n"
 INT8 = """
@@ -156,9 +156,7 @@ FILES = {
     "vllm/tuning.json": "{}\n",
 }
 SPLIT_ATTENTION = {
-    "csrc/cpu/generate_cpu_attn_dispatch.py": (
-        "# CPU_ATTN_DISPATCH(HEAD_DIM, ISA_TYPE, KV_CACHE_IDX, ...)\n"
-    ),
+    "csrc/cpu/generate_cpu_attn_dispatch.py": "'#include <cpu/dispatch.h>'",
     "csrc/cpu/dispatch.h": """
 #pragma once
 #include <cstdint>
@@ -167,10 +165,11 @@ namespace at { using ScalarType = int; }
 namespace c10 { struct BFloat16 { short bits; }; struct Float8_e5m2; }
 #define TORCH_CHECK(...) __builtin_trap()
 namespace cpu_attention {
-enum class ISA { VEC, VEC16 };
+enum class ISA { VEC, VEC16, AMX };
 struct AttentionInput { int* answer; };
 template <ISA isa, class T, int size> struct Impl {
   using kv_cache_t = T;
+  using q_buffer_t = T;
   static constexpr ISA ISAType = isa;
   static constexpr int answer = size * sizeof(T) + int(isa);
 };
@@ -181,15 +180,12 @@ template <class Kernel> struct AttentionMainLoop {
 #define TYPE(GIVEN, NUMBER, T, ...) if (GIVEN == NUMBER) { using scalar_t = T; __VA_ARGS__(); }
 #define VLLM_DISPATCH_FLOATING_TYPES(GIVEN, NAME, ...) TYPE(GIVEN, 0, float, __VA_ARGS__) \\
   TYPE(GIVEN, 1, short, __VA_ARGS__) TYPE(GIVEN, 2, c10::BFloat16, __VA_ARGS__)
-#define DISPATCH_WITH_DOUBLE(GIVEN, NAME, ...) TYPE(GIVEN, 3, double, __VA_ARGS__) \\
-  VLLM_DISPATCH_FLOATING_TYPES(GIVEN, NAME, __VA_ARGS__)
 #define KERNEL(SIZE, KIND, ...) { \\
   using attn_impl = cpu_attention::Impl<cpu_attention::ISA::KIND, scalar_t, SIZE>; __VA_ARGS__(); }
 #define CPU_ATTN_DISPATCH(SIZE, KIND, CACHE, ...) \\
   if (SIZE == 32) KERNEL(32, VEC, __VA_ARGS__) else KERNEL(64, VEC16, __VA_ARGS__)
 """,
     "csrc/cpu/cpu_attn.cpp": """
-// before
 #include "cpu_attn_dispatch_generated.h"
 extern "C" int attention(int type, int size, int isa) {
   int answer = 0;

@@ -97,7 +97,8 @@ def _choose(known: Sequence[_Variant]) -> _Variant:
     )
 
 
-_CHOSEN = _choose(json.loads((_PACKAGE / "_cpu_variant.json").read_bytes()))
+_KNOWN = json.loads((_PACKAGE / "_cpu_variant.json").read_bytes())
+_CHOSEN = _choose(_KNOWN)
 
 NAME: str = _CHOSEN["name"]
 FEATURES = frozenset(_CHOSEN["features"])
@@ -124,9 +125,25 @@ def _is_usable(capability: str) -> bool:
 
 def limited(capabilities: Callable[[], Mapping[str, Any]]) -> Callable[[], Mapping[str, Any]]:
     """torch.cpu.get_capabilities, made to deny what the variant cannot use."""
-    return lambda: {name: _is_usable(name) and value for name, value in capabilities().items()}
+    # vLLM picks an SVE library by the CPU's longest vectors, and this process may have shorter.
+    sve = {"sve": True, "bf16": True, "sve_max_length": int(NAME[3:])} if "sve" in FEATURES else {}
+    return lambda: {name: _is_usable(name) and has for name, has in capabilities().items()} | sve
+
+
+def _is_loaded(variant: _Variant) -> bool:
+    try:
+        ctypes.CDLL(str(_library(variant)), os.RTLD_NOLOAD)
+    except OSError:
+        return False
+    return True
 
 
 def load() -> None:
     """Register the chosen variant's kernels as torch.ops._C. Later calls change nothing."""
+    for other in _KNOWN:
+        if other["built"] and other is not _CHOSEN and _is_loaded(other):
+            raise ImportError(
+                f"vLLM's own code has loaded the {other['name']} kernels, but the wheel has chosen "
+                f"the {NAME} ones. Set {_OVERRIDE}={other['name']} to choose another variant."
+            )
     torch.ops.load_library(str(_library(_CHOSEN)))

@@ -75,6 +75,9 @@ def bundle(result: Result) -> Iterator[str]:
 def lock(result: Result) -> Iterator[str]:
     yield _row("release", f"{result['vllm']}, torch {result['torch']}, as {result['recipe']}")
     yield from map(_near, result["files"])
+    for step, pieces in result.get("changed", {}).items():
+        yield f"`{step}` stands in for code that has changed since {result['seen']}:"
+        yield from (f"  {piece}" for piece in pieces)
 
 
 def containerfile(result: Result) -> Iterator[str]:

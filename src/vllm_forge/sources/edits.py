@@ -21,13 +21,15 @@ class Edit(Data):
     function: str | None = None
     """`name`, `Class.name` or `*.name`. Without it, the edit is to the module's own code."""
     if_present: bool = False
-    """For the module of one model, which a fork may have removed."""
+    """For one model's code. A fork may have removed the module, or what `replace` looks for."""
     first: str = ""
     """Code that runs before upstream's."""
     last: str = ""
     remove_parameter: str | None = None
-    remove_refusal: tuple[str, ...] = ()
-    """Removes the `if` that tests all of these names and only raises."""
+    remove_refusal: str | None = None
+    """Turns off the `if` that has exactly this test and only raises."""
+    replace: tuple[str, str] | None = None
+    """An expression that the function has once, and the one to put in its place."""
 
 
 class _EditsFile(DataFile):

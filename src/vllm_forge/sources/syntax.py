@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 import libcst as cst
 from libcst import matchers as m
 
+from vllm_forge.sources import code
 from vllm_forge.sources.edits import Edit, NotFound
 
 _PREAMBLE = m.SimpleStatementLine(
@@ -28,30 +29,36 @@ def rewrite(tree: Path, path: Path, change: Callable[[cst.Module], cst.Module]) 
 
 def _with_code(body: Sequence[cst.BaseStatement], edit: Edit) -> list[cst.BaseStatement]:
     start = next((n for n, each in enumerate(body) if not m.matches(each, _PREAMBLE)), len(body))
-    first, last = (cst.parse_module(code).body for code in (edit.first, edit.last))
+    first, last = (cst.parse_module(text).body for text in (edit.first, edit.last))
     return [*body[:start], *first, *body[start:], *last]
 
 
-def _without_refusal(function: cst.FunctionDef, names: Sequence[str]) -> cst.FunctionDef:
-    refusals = [
-        node
-        for node in m.findall(function, _ONLY_RAISES)
-        if isinstance(node, cst.If) and all(m.findall(node.test, m.Name(name)) for name in names)
-    ]
-    if not refusals:
-        raise NotFound(f"has no refusal in {function.name.value} that tests {' and '.join(names)}")
-    # The test is made false, and the `if` stays, since it may have an `else`.
-    changed = m.replace(
-        function,
-        m.MatchIfTrue(lambda n: any(n is each.test for each in refusals)),
-        cst.Name("False"),
-    )
-    return cst.ensure_type(changed, cst.FunctionDef)
+def _spelled_as(expression: str, nodes: Iterable[cst.CSTNode]) -> list[cst.CSTNode]:
+    def tokens(text: str) -> code.Tokens:
+        return code.tokens(".py", f"({text})")
+
+    wanted, module = tokens(expression), cst.Module([])
+    return [node for node in nodes if tokens(module.code_for_node(node)) == wanted]
+
+
+def _replaced(function: cst.FunctionDef, old: cst.CSTNode, text: str) -> cst.FunctionDef:
+    new = cst.parse_expression(f"({text})")
+    return cst.ensure_type(function.deep_replace(old, new), cst.FunctionDef)
 
 
 def _edit_function(function: cst.FunctionDef, edit: Edit) -> cst.FunctionDef:
-    if edit.remove_refusal:
-        function = _without_refusal(function, edit.remove_refusal)
+    if test := edit.remove_refusal:
+        tests = (cst.ensure_type(node, cst.If).test for node in m.findall(function, _ONLY_RAISES))
+        if not (found := _spelled_as(test, tests)):
+            raise NotFound(f"has no refusal in {edit.function} that tests only `{test}`")
+        function = _replaced(function, found[0], "False")  # the `if` may have an `else`
+    if edit.replace:
+        old, new = edit.replace
+        kind = type(cst.parse_expression(old))
+        found = _spelled_as(old, m.findall(function, m.MatchIfTrue(lambda n: type(n) is kind)))
+        if len(found) > 1 or not (found or edit.if_present):
+            raise NotFound(f"does not have `{old}` exactly once in {edit.function}")
+        function = _replaced(function, found[0], new) if found else function
     if name := edit.remove_parameter:
         kept = [each for each in function.params.params if each.name.value != name]
         if len(kept) == len(function.params.params):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -32,6 +32,9 @@ class Additions(Protocol):
     @property
     def key(self) -> object:
         """All that decides what it adds."""
+
+    def examine(self, tree: Path) -> Collection[str]:
+        """Sees the tree before any change of ours. Returns our patches that must be left out."""
 
     def add_to(self, tree: Path) -> None: ...
 
@@ -119,13 +122,17 @@ def change(
         stamp = f"__version__ = version = {release!r}\n"
         stamp += f"__version_tuple__ = version_tuple = {Version(release).release}\n"
         (tree / "vllm/_version.py").write_text(stamp, encoding="utf-8")
-    steps = [(Path(patch.name).stem, partial(apply, patch)) for patch in changes]
+    users = [patch for patch in changes if patch.origin == "user"]
+    for patch in users:
+        apply(patch, tree)
+    left_out = additions.examine(tree) if additions else ()
+    ours = {Path(patch.name).stem: patch for patch in changes if patch.origin == "forge"}
+    steps = [(name, partial(apply, patch)) for name, patch in ours.items() if name not in left_out]
     for name, step in steps + ([(additions.name, additions.add_to)] if additions else []):
         try:
             step(tree)
         except NotFound as error:
-            own = bool(release) or any(patch.origin == "user" for patch in changes)
-            raise step_failed(name, str(error), own_source=own) from error
+            raise step_failed(name, str(error), own_source=bool(release or users)) from error
 
 
 def prepare(

@@ -11,14 +11,10 @@
 
 namespace cpu_attention {
 
-// steps.py defines the macro if vLLM's tiles for any other type do nothing but throw.
+// vLLM's AMX tiles for any other type only throw. This is `amx-dead-code` in replaced.toml.
 template <typename Kernel>
 constexpr bool only_throws() {
-#ifdef FORGE_AMX_NEEDS_BFLOAT16
   return Kernel::ISAType == ISA::AMX && !std::is_same_v<typename Kernel::q_buffer_t, c10::BFloat16>;
-#else
-  return false;
-#endif
 }
 
 template <typename Kernel>

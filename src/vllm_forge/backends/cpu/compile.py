@@ -6,8 +6,6 @@ import json
 import re
 import shlex
 import shutil
-from collections.abc import Collection
-from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +13,9 @@ import tomli_w
 
 from vllm_forge import data
 from vllm_forge.backends import common, upstream
-from vllm_forge.backends.cpu import ninja, operator_headers, project, recipe, reuse, steps
-from vllm_forge.backends.cpu.failures import Heed, OperatorIsLeftOut, StepsDoNotCompile
+from vllm_forge.backends.cpu import ninja, operator_headers, project, recipe, reuse
+from vllm_forge.backends.cpu.additions import Findings
+from vllm_forge.backends.cpu.failures import Heed, OperatorIsLeftOut
 from vllm_forge.backends.cpu.plan import CpuPlan
 from vllm_forge.context import Context, Failure
 from vllm_forge.errors import BuildError
@@ -36,29 +35,11 @@ def variables(plan: CpuPlan) -> dict[str, str]:
     }
 
 
-def _derived(ctx: Context, source: Source) -> steps.Steps:
-    def make(out: Path) -> None:
-        (out / "steps.json").write_text(json.dumps(asdict(steps.derive(source.path))), "utf-8")
-
-    kept = json.loads((ctx.store.entry("steps", source.key, make) / "steps.json").read_bytes())
-    return steps.Steps(**kept | {"files": tuple(map(tuple, kept["files"]))})
-
-
 def _operator_lists(ctx: Context, source: Source, torch: Path, whole: bool) -> Path:
     def make(out: Path) -> None:
         operator_headers.write([source.path, recipe.FOLDER], torch / "include", out, whole)
 
     return ctx.store.entry("steps", [source.key, torch, whole], make)
-
-
-def _announce(ctx: Context, planned: steps.Steps, failed: Collection[str]) -> None:
-    for first, *others in (step for step in planned.files if step[0] in failed):
-        names = ", ".join(Path(name).name for name in (first, *others))
-        ctx.reporter.warn(
-            f"these files did not compile as a batch, so each is compiled alone: {names}"
-            if others
-            else steps.COMPILED_WHOLE.format(first)
-        )
 
 
 def _refuse_native(build: Path) -> None:
@@ -92,18 +73,16 @@ def wheel(
     if plan.own_source:
         advice = "Correct your source or patch and run again; finished files are kept."
     failure = Failure(BuildError, "vLLM did not compile.", advice)
-    planned = _derived(ctx, source).apart(plan.edited)  # an edited file may well change again
+    steps = Findings.read(source.path).steps
+    settings = project.pyproject(plan, table, folder, places, steps, configure_only)
 
-    def settings(chosen: steps.Steps) -> dict[str, Any]:
-        return project.pyproject(plan, table, folder, places, chosen, configure_only)
-
-    def attempt(chosen: steps.Steps, out: Path) -> None:
-        lists = _operator_lists(ctx, source, places.torch, whole=chosen.has_all_operators)
+    def attempt(out: Path, all_operators: bool) -> None:
+        lists = _operator_lists(ctx, source, places.torch, all_operators)
         trees = {project.SOURCE: source.path, project.RECIPE: recipe.FOLDER}
         trees[project.OPERATORS], heed = lists, Heed(plan, operator_headers.left_out(lists))
         with reuse.build_folder(ctx, folder, trees, _REWRITTEN), builder.environment(ctx) as env:
             upstream.copy_licences(table, source, folder)
-            (folder / "pyproject.toml").write_text(tomli_w.dumps(settings(chosen)), "utf-8")
+            (folder / "pyproject.toml").write_text(tomli_w.dumps(settings), "utf-8")
             argv = common.build_wheel(places.tools, out)
             with heed.explaining():
                 builder.run(ctx, argv, failure, env | variables(plan), folder, heed)
@@ -111,26 +90,18 @@ def wheel(
             shutil.copy(folder / reuse.BUILD / ninja.COMMANDS, out)
 
     def make(out: Path) -> None:
-        chosen = planned
-        while True:
-            try:
-                return attempt(chosen, out)
-            except StepsDoNotCompile as error:
-                if (simpler := chosen.without(error.names)) == chosen:
-                    raise error.cause from None
-                _announce(ctx, chosen, error.names)
-                chosen = simpler
-            except OperatorIsLeftOut as error:
-                ctx.reporter.warn(
-                    f"the source calls torch's `{error.name}` in a way that we did not see, so "
-                    "it is compiled again with all operators; include that operator's header "
-                    "from ATen/ops to avoid this"
-                )
-                chosen = replace(chosen, has_all_operators=True)
+        try:
+            attempt(out, all_operators=False)
+        except OperatorIsLeftOut as error:
+            ctx.reporter.warn(
+                f"the source calls torch's `{error.name}` in a way that we did not see, so it is "
+                "compiled again with all operators; include that operator's header from ATen/ops "
+                "to avoid this"
+            )
             ctx.log.mark_recovered()
+            attempt(out, all_operators=True)
 
-    inputs = [source.key, settings(planned)]
-    return next(ctx.store.entry("compiled", inputs, make).glob("*.whl"))
+    return next(ctx.store.entry("compiled", [source.key, settings], make).glob("*.whl"))
 
 
 def variants(plan: CpuPlan, compiled: Path) -> tuple[VariantBuilt, ...]:

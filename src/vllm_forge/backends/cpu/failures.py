@@ -6,23 +6,18 @@ import re
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
-from vllm_forge.backends.cpu import steps, tuning
+from vllm_forge.backends.cpu import tuning
 from vllm_forge.backends.cpu.plan import CpuPlan
 from vllm_forge.errors import BuildError, step_failed
 
 _FAILED_HOOK = re.compile(r"^vllm-forge step ([\w-]+) failed: (.*)")
 """As recipes/cpu/cmake prints it."""
-_FAILED = re.compile(r"^FAILED: (?:\[code=\d+\] )?(\S+)")
-_OUR_STEP = re.compile(r"CMakeFiles/\w+\.dir/steps/\w+/(\S+?\.cpp)(\.\d+\.cpp)?\.o")
-"""The object of a source that steps.cmake has written. It is named after its first file.
-
-A part of a file also has a number.
-"""
 _UNKNOWN_TO_TORCH = re.compile(
     r"error: .(\w+). is not a member of .(?:at|torch)\b"
     r"|error: .at::_ops::(\w+). has not been declared"
 )
-_MISSING_PART = re.compile(r"(?:undefined reference to|hidden symbol) .*forge_main_loop")
+_MESSAGE = re.compile(r"(.*?:\d+:) +(?:fatal )?(error|warning|(?:recursively )?required)\b")
+_INCLUDED = re.compile(r"(In file included| +) from ")
 
 
 class TuningDoesNotCompile(Exception):
@@ -39,11 +34,29 @@ class OperatorIsLeftOut(Exception):
         self.name = name
 
 
-class StepsDoNotCompile(Exception):
-    """Only batches, or parts of a file, have failed. The files alone may still compile."""
+class Blame:
+    """Finds the additions that have an error in their own code, or in a template that they call.
 
-    def __init__(self, names: set[str], cause: BuildError) -> None:
-        self.names, self.cause = names, cause
+    That one of them includes a file is no reason: some only pass on to vLLM's header.
+    """
+
+    def __init__(self) -> None:
+        self.names: list[str] = []
+        self._including: list[str] = []
+        self._calling: list[str] = []
+
+    def read(self, line: str) -> None:
+        if included := _INCLUDED.match(line):
+            earlier = [] if included[1].strip() else self._including
+            self._including = earlier + tuning.named_in(line)
+        elif message := _MESSAGE.match(line):
+            place, kind = message.groups()
+            self._calling += tuning.named_in(place)
+            if kind == "error":
+                is_in_shared_header = "recipe/tuning/include/" in place
+                self.names += self._calling or (self._including[:1] if is_in_shared_header else [])
+            if kind in ("error", "warning"):
+                self._calling = []
 
 
 class Heed:
@@ -53,24 +66,13 @@ class Heed:
         self._plan, self._operators_left_out = plan, operators_left_out
         self._operators: list[str] = []
         self._hooks: list[tuple[str, str]] = []
-        self._additions: list[str] = []
-        self._steps: set[str] = set()
-        self._has_failed_alone = False
+        self._blame = Blame()
 
     def __call__(self, line: str) -> None:
         self._hooks += _FAILED_HOOK.findall(line)
-        self._additions += (n for n in tuning.blamed(line) if n in self._plan.tuning.applied)
-        if _MISSING_PART.search(line):
-            self._steps.add(steps.ATTENTION)
-        if "multiple definition of" in line:
-            self._steps.update(name for name, part in _OUR_STEP.findall(line) if part)
+        self._blame.read(line)
         unknown = map("".join, _UNKNOWN_TO_TORCH.findall(line))
         self._operators += (name for name in unknown if name in self._operators_left_out)
-        for output in _FAILED.findall(line):
-            if ours := _OUR_STEP.fullmatch(output):
-                self._steps.add(ours[1])
-            elif output.endswith(".o"):
-                self._has_failed_alone = True
 
     @contextmanager
     def explaining(self) -> Iterator[None]:
@@ -81,8 +83,6 @@ class Heed:
                 raise step_failed(*self._hooks[0], own_source=self._plan.own_source) from error
             if self._operators:
                 raise OperatorIsLeftOut(self._operators[0]) from error
-            if self._additions:
-                raise TuningDoesNotCompile(self._additions) from error
-            if self._steps and not self._has_failed_alone:
-                raise StepsDoNotCompile(self._steps, error) from error
+            if blamed := [name for name in self._blame.names if name in self._plan.tuning.applied]:
+                raise TuningDoesNotCompile(blamed) from error
             raise

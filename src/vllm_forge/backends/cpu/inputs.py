@@ -63,12 +63,11 @@ def gather(ctx: Context, request: CpuRequest) -> BuildInputs:
     patches = tree.series(request.patches, chosen.targets[target.name].patches)
     choice = python.choose(ctx, request.release.pythons)
     own = [patch for patch in patches if patch.origin == "user"]
-    edited = [path for patch in own for path in patch.paths]
     onednn, wanted = _onednn(ctx, request)
     changes = [origin.sha256] if origin.snapshot else []
     changes += [patch.sha256 for patch in own] + [dep.sha256 for dep in wanted if dep.sha256]
     is_tuned = _is_tuned(ctx, request)
-    planned = plan.make(request, choice.minor, onednn, changes, edited, is_tuned=is_tuned)
+    planned = plan.make(request, choice.minor, onednn, changes, is_tuned=is_tuned)
     if settings.isa == "native":
         ctx.chose("isa", planned.variants[0].name, "the best that this CPU runs")
     return BuildInputs(

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from vllm_forge.backends import common
-from vllm_forge.backends.cpu import checks, recipe, tuning
-from vllm_forge.backends.cpu.additions import Additions
+from vllm_forge.backends.cpu import additions, checks, recipe, seen
 from vllm_forge.backends.cpu.build import CpuBuild
 from vllm_forge.backends.cpu.inputs import gather
 from vllm_forge.backends.cpu.request import CpuRequest
@@ -73,11 +73,15 @@ class CpuJob(Job):
     def patch(self, fetched: Sources) -> Sources:
         inputs = self.inputs
         release = inputs.plan.release.version if inputs.origin.snapshot else None
-        wanted = inputs.plan.tuning.wanted
-        vllm = tree.prepare(self._ctx, fetched["vllm"], inputs.patches, Additions(wanted), release)
-        outcome = tuning.Outcome.read(wanted, vllm.path)
-        tuning.announce(self._ctx, outcome.left_out)
-        self.inputs = replace(inputs, plan=inputs.plan.with_tuning(outcome))
+        ours = additions.Additions(inputs.plan)
+        vllm = tree.prepare(self._ctx, fetched["vllm"], inputs.patches, ours, release)
+        plan = additions.fitted(inputs.plan, vllm.path)
+        additions.announce(self._ctx, plan)
+        skipped = {name for name in plan.misfits if not seen.replaced()[name].stays}
+        applied = [
+            p for p in inputs.patches if p.origin == "user" or Path(p.name).stem not in skipped
+        ]
+        self.inputs, self.patch_count = replace(inputs, plan=plan, patches=applied), len(applied)
         return {**fetched, "vllm": vllm}
 
     def environment(self, sources: Sources) -> CpuBuild:

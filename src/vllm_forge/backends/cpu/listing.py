@@ -10,13 +10,14 @@ import tomli_w
 
 from vllm_forge import data
 from vllm_forge.backends import common
-from vllm_forge.backends.cpu import metadata, request, schema
+from vllm_forge.backends.cpu import metadata, request, schema, seen
 from vllm_forge.backends.cpu.job import CpuJob
 from vllm_forge.backends.cpu.schema import CpuRelease
 from vllm_forge.context import Context
 from vllm_forge.envs import python
 from vllm_forge.matrix import catalog
 from vllm_forge.settings import Settings
+from vllm_forge.sources import tree
 
 _KEPT = {"vllm", "cache", "index_url", "conda_channel", "conda_fallback", "env", "offline"}
 """A user's target, patches or torch index must not shape what every user gets."""
@@ -56,9 +57,12 @@ def lock(ctx: Context) -> dict[str, Any]:
     for place, content in texts.items():
         place.parent.mkdir(parents=True, exist_ok=True)
         place.write_text(content, encoding="utf-8")
+    known, source_tree = seen.nearest(release), tree.unpacked(ctx, job.fetch()["vllm"])
     return {
         "vllm": release.version,
         "torch": release.torch,
         "recipe": asked.release.version,
+        "seen": known.release,
+        "changed": seen.changes(source_tree, known, seen.replaced()),
         "files": sorted(map(str, texts)),
     }

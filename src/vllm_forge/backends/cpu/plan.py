@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from packaging.version import Version
 
-from vllm_forge.backends.cpu import tuning
+from vllm_forge.backends.cpu import seen, tuning
 from vllm_forge.backends.cpu.request import CpuRequest
 from vllm_forge.backends.cpu.schema import ONEDNN_LABELS, CpuRelease, CpuTarget, Steering, Variant
 from vllm_forge.backends.cpu.tuning import Outcome
@@ -28,10 +28,19 @@ class CpuPlan:
     version: str
     build_number: int | None
     python: str
-    edited: frozenset[str]
-    """The source files that the user's patches change."""
     own_source: bool
     """Whether the user has changed the source in any way."""
+    misfits: Mapping[str, str] = field(default_factory=dict)
+    """Our steps, apart from the tuning, that stand in for code which this source has changed."""
+
+    def without(self, misfits: Mapping[str, str]) -> CpuPlan:
+        """`misfits` has the reason for each addition or step that does not fit the source."""
+        additions = {name: why for name, why in misfits.items() if name in tuning.table()}
+        others = {
+            name: seen.loss(name, why) for name, why in misfits.items() if name not in additions
+        }
+        plan = self.with_tuning(self.tuning.without(additions))
+        return replace(plan, misfits={**self.misfits, **others})
 
     def with_tuning(self, outcome: Outcome) -> CpuPlan:
         stock = {each.name: each for each in self.target.all_variants}
@@ -48,7 +57,7 @@ class CpuPlan:
         names = [*self.target.lacks, *self.release.too_new_for(self.platform.lock_glibc)]
         if self.onednn == "none":
             names.append("onednn")
-        return {name: catalog.defaults().losses[name] for name in names}
+        return {name: catalog.defaults().losses[name] for name in names} | dict(self.misfits)
 
     @property
     def folder(self) -> str:
@@ -71,7 +80,6 @@ def make(
     python: str,
     onednn: OneDnn,
     own_changes: Sequence[str] = (),
-    edited: Iterable[str] = (),
     *,
     is_tuned: bool = True,
 ) -> CpuPlan:
@@ -97,7 +105,6 @@ def make(
         version=f"{request.release.version}+{'.'.join(labels)}",
         build_number=request.build_number,
         python=python,
-        edited=frozenset(edited),
         own_source=bool(request.source or request.patches),
     )
     return stock.with_tuning(Outcome(wanted, {}))

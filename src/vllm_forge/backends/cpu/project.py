@@ -84,18 +84,12 @@ def cmake_defines(plan: CpuPlan, folder: Path, places: Places, steps: Steps) -> 
         "FORGE_KERNEL_FLAGS": json.dumps(kernels),
         "FORGE_ADD_SOURCES": ";".join(plan.steering.add_sources),
         "FORGE_ADD_DEFINES": ";".join(plan.steering.add_defines),
-        "FORGE_AMX_NEEDS_BFLOAT16": int(steps.amx_needs_bfloat16),
+        "FORGE_PRECOMPILED": ";".join(steps.precompiled),
         "FORGE_STEPS": ";".join(map(",".join, steps.files)),
         **{
             f"FORGE_ATTENTION_PARTS_{each.module}": each.attention_parts * steps.splits_attention
             for each in plan.variants
         },
-        **{
-            f"FORGE_{kind}_{file}": ";".join(n for n in functions if functions[n] == is_called)
-            for file, functions in steps.halved.items()
-            for kind, is_called in (("DIVIDED", False), ("SHARED", True))
-        },
-        "FORGE_HALVING": ";".join(each.module for each in plan.variants if each.halves_long_files),
         **tuning.cmake_defines(plan.variants),
     }
     if places.python_headers:

@@ -72,8 +72,10 @@ def known_before(version: Version, target: CpuTarget) -> CpuRelease:
     """Before the first listed release, that is the steps that the oldest supported one takes."""
     listed, oldest = schema.releases(target), recipe.load().oldest_release
     if earlier := [each for each in listed if Version(each.version) < version]:
-        return earlier[-1]
+        return earlier[-1].model_copy(update={"is_backtested": True})
     steering = listed[0].targets[target.name]
     ours = tuple(name for name in steering.patches if tree.covers(name, Version(oldest)))
     targets = {target.name: steering.model_copy(update={"patches": ours})}
-    return listed[0].model_copy(update={"version": oldest, "targets": targets})
+    return listed[0].model_copy(
+        update={"version": oldest, "targets": targets, "is_backtested": True}
+    )

@@ -33,8 +33,6 @@ class Variant(Data):
     """Variables that keep oneDNN and torch on a better CPU to the instructions of this variant."""
     attention_parts: int = 3
     """The steps that its attention is compiled in. See forge/attention_part.h."""
-    halves_long_files: bool = False
-    """Halves shorten the longest step, and add a little to the total."""
     companions: tuple[Variant, ...] = ()
     """Better libraries for some of its CPUs. They go in its wheel if the release has them."""
     tuning: tuple[str, ...] = ()
@@ -91,6 +89,8 @@ class CpuRelease(Release):
     targets: dict[str, Steering] = {}
     borrowed: bool = Field(False, exclude=True)
     """Whether this is another release's data, so that no lock was tested with it."""
+    is_backtested: bool = Field(False, exclude=True)
+    """Whether to act as if we had seen only the code of earlier releases."""
 
 
 def targets() -> dict[str, CpuTarget]:

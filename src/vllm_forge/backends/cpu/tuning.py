@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
-import json
 import re
 import shutil
 from collections.abc import Collection, Iterable, Mapping
@@ -27,14 +25,6 @@ from vllm_forge.wheels.manifest import Tuning, TuningAdded
 FOLDER = recipe.FOLDER / "tuning"
 STOCK = "stock"
 """The word in the version of a wheel that has none of them."""
-_LEFT_OUT = "tuning-left-out.json"
-"""In a patched source, beside the package."""
-
-
-class Replaced(Data):
-    file: str
-    name: str
-    known: tuple[str, ...]
 
 
 class Addition(Data):
@@ -44,7 +34,6 @@ class Addition(Data):
     variants: tuple[str, ...]
     since: str = "0"
     needs: dict[str, tuple[str, ...]] = {}
-    replaces: Replaced | None = None
     cpu_flags: tuple[str, ...] = ()
     compiler_flags: tuple[str, ...] = ()
 
@@ -89,22 +78,15 @@ def cmake_defines(variants: Iterable[Variant]) -> dict[str, str]:
     }
 
 
-def blamed(line: str) -> list[str]:
-    """The addition, if any, that a line of the compiler names as a step on its way to an error."""
-    found = re.search(r"recipe/tuning/([\w-]+)/\S+:\d+(?:[,:]$|: +(?:fatal |error|required))", line)
+def named_in(line: str) -> list[str]:
+    """The addition, if any, in whose file a line of the compiler's message has its place."""
+    found = re.search(r"recipe/tuning/([\w-]+)/\S+:\d+[,:]", line)
     return [found[1]] if found and found[1] in table() else []
 
 
 def _sha256(name: str) -> str:
     files = [tree_sha256(path) for path in (FOLDER / name, FOLDER / "include") if path.exists()]
     return value_sha256([table()[name].model_dump(), files])
-
-
-def fingerprint(code: str, name: str) -> str | None:
-    """Of the C++ class `name`, without its comments and spaces."""
-    found = re.search(rf"(?ms)^class {name} \{{.*?^\}};", code)
-    bare = found and re.sub(r"//.*|\s", "", found[0])
-    return hashlib.sha256(bare.encode()).hexdigest()[:16] if bare else None
 
 
 def _check(row: Addition, source: Path) -> None:
@@ -117,16 +99,13 @@ def _check(row: Addition, source: Path) -> None:
         words = "".join(text(name).split())
         if lacking := [each for each in wanted if "".join(each.split()) not in words]:
             raise NotFound(f"{name} has no `{lacking[0]}`")
-    if (old := row.replaces) and fingerprint(text(old.file), old.name) not in old.known:
-        raise NotFound(f"{old.name} in {old.file} is not the code that it replaces")
 
 
 def paths(names: Iterable[str]) -> set[str]:
     """The files of a source that these additions read or change."""
     found: set[str] = set()
     for name in names:
-        row = table()[name]
-        found.update(row.needs, [row.replaces.file] if row.replaces else ())
+        found.update(table()[name].needs, modules(FOLDER / name))
         found.update(path for change in _changes(name) for path in change.paths)
     return found
 
@@ -134,6 +113,18 @@ def paths(names: Iterable[str]) -> set[str]:
 def _changes(name: str) -> list[tree.Patch]:
     named: list[tree.Patch] = [edits.read(path) for path in (FOLDER / name).glob("edits.toml")]
     return named + [patches.read(path, "forge") for path in sorted((FOLDER / name).glob("*.patch"))]
+
+
+def modules(folder: Path) -> dict[str, Path]:
+    """The Python files in a folder of ours, by their names in a source."""
+    return {f"vllm/{path.name}": path for path in sorted(folder.glob("*.py"))}
+
+
+def add_modules(folder: Path, source: Path) -> None:
+    if taken := [name for name in modules(folder) if (source / name).exists()]:
+        raise NotFound(f"the source has its own {taken[0]}")
+    for name, path in modules(folder).items():
+        shutil.copyfile(path, source / name)
 
 
 def _attach(name: str, source: Path) -> None:
@@ -145,23 +136,22 @@ def _attach(name: str, source: Path) -> None:
     try:
         for change in changes:
             tree.apply(change, source)
+        add_modules(FOLDER / name, source)
     except NotFound:
         for path, content in before.items():
             path.write_bytes(content)
         raise
-    for path in (FOLDER / name).glob("*.py"):
-        shutil.copyfile(path, source / "vllm" / path.name)
 
 
-def attach(names: Iterable[str], source: Path) -> None:
-    """`Outcome.read` then tells which of them did not fit."""
+def attach(names: Iterable[str], source: Path) -> dict[str, str]:
+    """Returns those that do not fit, each with the reason."""
     left_out = {}
     for name in names:
         try:
             _attach(name, source)
         except NotFound as error:
             left_out[name] = str(error)
-    (source / _LEFT_OUT).write_text(json.dumps(left_out), encoding="utf-8")
+    return left_out
 
 
 def announce(ctx: Context, left_out: Mapping[str, str]) -> None:
@@ -180,10 +170,6 @@ class Outcome:
     wanted: tuple[str, ...]
     left_out: dict[str, str]
     """With the reason."""
-
-    @classmethod
-    def read(cls, wanted: tuple[str, ...], source: Path) -> Outcome:
-        return cls(wanted, json.loads((source / _LEFT_OUT).read_bytes()))
 
     @property
     def applied(self) -> tuple[str, ...]:

@@ -9,10 +9,11 @@ from pathlib import Path
 from vllm_forge import process
 from vllm_forge.backends import common
 from vllm_forge.backends.cpu import compile, ninja, project, recipe, steps
+from vllm_forge.backends.cpu.additions import Findings
 from vllm_forge.backends.cpu.develop import clangd, loaded, mirror, objects
 from vllm_forge.backends.cpu.develop.environment import LIBRARIES
 from vllm_forge.backends.cpu.develop.state import State
-from vllm_forge.backends.cpu.failures import Heed, StepsDoNotCompile, TuningDoesNotCompile
+from vllm_forge.backends.cpu.failures import Heed, TuningDoesNotCompile
 from vllm_forge.backends.cpu.plan import CpuPlan
 from vllm_forge.context import Context, Failure
 from vllm_forge.envs import conda, toolchain, uv
@@ -48,22 +49,22 @@ class Kernels:
             known.defines,
         )
 
-    def _defines(self, splits_attention: bool) -> dict[str, str]:
+    def _defines(self) -> dict[str, str]:
         flags = recipe.load().build_types[self._type]
         # The last renaming of a path counts, so a debugger finds the checkout's files.
         options = [*flags, f"-ffile-prefix-map={self._mirror}/={self._checkout}/"]
         # DT_RPATH, unlike DT_RUNPATH, also serves the libraries that these libraries need.
         linking = ["LINKER:--disable-new-dtags", f"LINKER:-rpath={self._home / LIBRARIES}"]
-        unbatched = steps.Steps(
-            ((steps.ATTENTION,),), splits_attention, steps.amx_needs_bfloat16(self._mirror)
-        )
+        proven = Findings.read(self._mirror).steps
+        unbatched = proven.model_copy(update={"files": ((steps.ATTENTION,),)})
         return project.cmake_defines(self._plan, self._home, self._places, unbatched) | {
             "CMAKE_BUILD_TYPE": "Release",
             "FORGE_COMPILE_OPTIONS": ";".join(options),
             "FORGE_LINK_OPTIONS": ";".join(linking),
         }
 
-    def _run(self, modules: list[str], splits_attention: bool, compiled: list[str]) -> None:
+    def _run(self, modules: list[str]) -> list[str]:
+        compiled: list[str] = []
         ctx, places, heed = self._ctx, self._places, Heed(self._plan)
         env = process.environment(path=[places.tools.bin]) | compile.variables(self._plan)
         failure = Failure(BuildError, "The kernels did not compile.", "Correct that and run again.")
@@ -72,7 +73,7 @@ class Kernels:
             heed(line)
             compiled.extend(n for n in _COMPILED.findall(line) if (self._mirror / n).is_file())
 
-        defines, last = self._defines(splits_attention), self._build / objects.CONFIGURED
+        defines, last = self._defines(), self._build / objects.CONFIGURED
         wanted = json.dumps(defines)
         with heed.explaining():
             if not last.exists() or last.read_text(encoding="utf-8") != wanted:
@@ -92,15 +93,6 @@ class Kernels:
             argv: process.Argv = ["cmake", "--build", self._build, "--target", *modules]
             builder = ninja.Builder(places.toolchain, env, jobs, None)
             builder.run(ctx, argv, failure, env, self._home, listen)
-
-    def _run_whole_if_need_be(self, modules: list[str]) -> list[str]:
-        compiled: list[str] = []
-        try:
-            self._run(modules, steps.splits_attention(self._mirror), compiled)
-        except StepsDoNotCompile:
-            self._ctx.reporter.warn(steps.COMPILED_WHOLE.format(steps.ATTENTION))
-            self._ctx.log.mark_recovered()
-            self._run(modules, False, compiled)
         return sorted(set(compiled))
 
     def _install(self) -> dict[str, Path]:
@@ -125,7 +117,7 @@ class Kernels:
             self._known,
             project.targets(self._plan, self._known.extensions),
         )
-        key = value_sha256([known.key, self._defines(True), modules])
+        key = value_sha256([known.key, self._defines(), modules])
         last = loaded.read(home)
         is_same = last and last.key == key and (self._build / ninja.COMMANDS).exists()
         if last and is_same and not last.changed(home):
@@ -138,7 +130,7 @@ class Kernels:
         folder.remove_outdated()
         try:
             with mirror.generating(home):
-                compiled = self._run_whole_if_need_be(modules)
+                compiled = self._run(modules)
         except TuningDoesNotCompile as error:
             raise BuildError(
                 f"The tuning `{next(iter(error.left_out))}` does not compile with this source.",

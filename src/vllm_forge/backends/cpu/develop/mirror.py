@@ -13,7 +13,7 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from vllm_forge.backends.cpu import reuse, tuning
+from vllm_forge.backends.cpu import additions, reuse
 from vllm_forge.backends.cpu.develop import hook, loaded, steered
 from vllm_forge.backends.cpu.develop.state import State
 from vllm_forge.backends.cpu.plan import CpuPlan
@@ -186,8 +186,7 @@ def renew(home: Path, known: State) -> None:
 
 def fitted(home: Path, known: State) -> CpuPlan:
     """The plan with the tuning that fits the checkout, as of the last `renew`."""
-    plan = known.plan
-    return plan.with_tuning(tuning.Outcome.read(plan.tuning.wanted, home / hook.MIRROR))
+    return additions.fitted(known.plan, home / hook.MIRROR)
 
 
 @contextmanager

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import shutil
+import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from vllm_forge.backends.cpu import additions, recipe, tuning
+from vllm_forge.backends.cpu.additions import Findings
 from vllm_forge.backends.cpu.audit import VARIANTS_FILE
 from vllm_forge.backends.cpu.develop import hook
 from vllm_forge.backends.cpu.develop.state import State
@@ -23,6 +25,7 @@ def _read_by_steering(
     plan: CpuPlan, patches: list[tree.Patch], originals: Mapping[str, str]
 ) -> Iterator[str]:
     named = {path for patch in patches for path in patch.paths} | tuning.paths(plan.tuning.wanted)
+    named.update(tuning.modules(recipe.FOLDER / "python"))
     packages = tuple(path.partition("*")[0] for path in named if "*" in path)
     probes = recipe.load().probes
     for name, place in originals.items():
@@ -33,9 +36,7 @@ def _read_by_steering(
             yield name
 
 
-def _steer(known: State, patches: list[tree.Patch], read: Mapping[str, str], folder: Path) -> None:
-    plan = known.plan
-    files.remove(folder)
+def _copy(known: State, patches: list[tree.Patch], read: Mapping[str, str], folder: Path) -> None:
     for name, place in read.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(place, folder / name)
@@ -44,9 +45,23 @@ def _steer(known: State, patches: list[tree.Patch], read: Mapping[str, str], fol
     for above in {up for patch in patches for path in patch.paths for up in Path(path).parents}:
         if ".." not in above.parts and (known.checkout / above).is_dir():
             (folder / above).mkdir(parents=True, exist_ok=True)
-    tree.change(folder, patches, additions.Additions(plan.tuning.wanted), plan.release.version)
-    fitted = plan.with_tuning(tuning.Outcome.read(plan.tuning.wanted, folder))
-    files.write(folder / VARIANTS_FILE, additions.variants_json(plan.target, fitted.variants))
+
+
+def _examine(known: State, patches: list[tree.Patch], originals: Mapping[str, str]) -> Findings:
+    """This reads every kernel. It is apart from the steering, which is too slow for each edit."""
+    users: list[tree.Patch] = [patch for patch in patches if patch.origin == "user"]
+    if not users:
+        return additions.find(known.plan, known.checkout)
+    patched = {path for patch in users for path in patch.paths}
+    read = {
+        name: place
+        for name, place in originals.items()
+        if (name in patched or name.startswith((*hook.MIRRORED, "CMake"))) and Path(place).is_file()
+    }
+    with tempfile.TemporaryDirectory() as temporary:
+        _copy(known, users, read, Path(temporary))
+        tree.change(Path(temporary), users, None, None)
+        return additions.find(known.plan, Path(temporary))
 
 
 def changes(
@@ -58,12 +73,19 @@ def changes(
     read = {name: originals[name] for name in names if Path(originals[name]).is_file()}
     signatures = {name: hook.signature(place) for name, place in read.items()}
     hashes = {name: file_sha256(Path(place)) for name, place in read.items()}
-    key = value_sha256([known.key, toolkit_sha256(), hashes, [patch.key for patch in patches]])
+    plan, found = known.plan, _examine(known, patches, originals)
+    inputs = [hashes, [patch.key for patch in patches], found.misfits]
+    key = value_sha256([known.key, toolkit_sha256(), *inputs])
     if not (folder.exists() and last.exists() and last.read_text(encoding="ascii") == key):
         last.unlink(missing_ok=True)
-        _steer(known, patches, read, folder)
+        files.remove(folder)
+        _copy(known, patches, read, folder)
+        tree.change(folder, patches, additions.Additions(plan, found), plan.release.version)
+        variants = additions.fitted(plan, folder).variants
+        files.write(folder / VARIANTS_FILE, additions.variants_json(plan.target, variants))
         if all(hook.signature(place) == signatures[name] for name, place in read.items()):
             files.write(last, key)
+    Findings(misfits=Findings.read(folder).misfits, steps=found.steps).write(folder)
     made = {name: Path(entry) for name, entry in inventory.walk(str(folder))}
     return dict.fromkeys(read.keys() - made.keys()) | {
         name: path

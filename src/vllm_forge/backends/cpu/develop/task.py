@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from vllm_forge.backends.cpu import schema, tuning
+from vllm_forge.backends.cpu import additions, schema
 from vllm_forge.backends.cpu.develop import check, hook, mirror, state
 from vllm_forge.backends.cpu.develop import environment as making
 from vllm_forge.backends.cpu.develop.kernels import Kernels
@@ -82,7 +82,7 @@ def develop(ctx: Context) -> dict[str, Any]:
                 mirror.renew(home, known)
             plan = mirror.fitted(home, known)
             if "environment" not in part.timings:  # which has said so
-                tuning.announce(part, plan.tuning.left_out)
+                additions.announce(part, plan)
             kernels = Kernels(part, home, known, plan)
             variables, compiled = kernels.variables(), kernels.compile()
             check.run(home, known)
