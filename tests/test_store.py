@@ -86,3 +86,13 @@ def test_a_download_goes_on_from_an_earlier_run(get, server, context, left):
     part.write_bytes(left)
     assert get().read_bytes() == BODY
     assert server.requests[0][1] == f"bytes={len(left)}-"
+
+
+def test_an_entry_without_its_record_is_made_again(context):
+    def make(folder):
+        (folder / "file").write_text("right")
+
+    folder = context().store.entry("locks", 1, make)
+    (folder / "file").write_text("wrong")
+    folder.with_suffix(".files").unlink()
+    assert (context().store.entry("locks", 1, make) / "file").read_text() == "right"

@@ -220,11 +220,8 @@ def _whole(folder: Path) -> bool:
 
 
 def _damage(folder: Path, environment: bool) -> str | None:
-    if not inventory.record_of(folder).exists():  # made by a release that kept none
-        inventory.take(folder).save(folder)
-        return None
     if not (before := inventory.read(folder)):
-        return "its list of files is damaged"
+        return "its list of files is missing or damaged"
     if environment and before.place != str(folder):
         return "it was moved"
     altered, added = inventory.changes(folder, before)
