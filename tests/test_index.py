@@ -96,7 +96,7 @@ def test_old_releases_stay_and_a_name_never_gets_other_bytes(make, either):
     make(out="again"), make("0.34.0+cpu", text="changed", out="again", number=2)
     for folder in ("dist", "again"):
         assert either("index", folder, "--out", "dist/site").returncode == 0
-    assert Path("dist/site/cpu-x86/all/simple/vllm/index.html").read_text().count("<a ") == 3
+    assert Path("dist/site/cpu-x86/all/simple/vllm/index.html").read_text().count("<a ") == 2
 
 
 def test_a_stored_index_opens_whole(make, forge):
@@ -182,3 +182,27 @@ def test_the_page_names_the_makers_index_for_an_ascend_result(tmp_path):
     record = Manifest.model_validate_json((DATA / "manifest-1-ascend.json").read_bytes())
     commands = pages._commands(Entry(record, tmp_path), "INDEX")
     assert f"--extra-index-url {settings.mirrors()['huawei']['ascend_index']} " in commands
+
+
+def test_a_withdrawn_wheel_stays_withdrawn_until_it_is_put_back(make, forge):
+    make(), make("0.34.0+cpu")
+    assert forge("index", "dist", "--out", "site").returncode == 0
+    wheel = next(Path("site").rglob("vllm-0.35.0*.whl"))
+    wheel.rename("aside")
+    for _ in range(2):
+        assert "its wheel was withdrawn" in forge("index", "dist", "--out", "site").stderr
+        page = Path("site/cpu-x86/all/simple/vllm/index.html").read_text()
+        assert (wheel.exists(), "0.35.0" in page, "0.34.0" in page) == (False, False, True)
+    Path("aside").rename(wheel)
+    forge("index", "dist", "--out", "site")
+    assert "0.35.0" in Path("site/cpu-x86/all/simple/vllm/index.html").read_text()
+
+
+def test_a_linked_result_is_published_and_one_that_never_ran_is_named(make, forge):
+    make("0.34.0+cpu", checks=[{"name": "generate.avx2", "status": "passed"}])
+    Path("dist/linked").symlink_to(make(out="elsewhere", checks=[]))
+    Path("dist/loop").symlink_to(".")
+    done = forge("index", "dist", "--out", "site", "--json")
+    assert len(json.loads(done.stdout)["added"]) == 2
+    (warning,) = (line for line in done.stderr.splitlines() if "never generated" in line)
+    assert "vllm-0.35.0" in warning

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -16,11 +17,25 @@ from vllm_forge.wheels import checks, manifest
 from vllm_forge.wheels.artifact import open_artifact
 
 
+def _manifests(top: Path, out: Path) -> Iterator[Path]:
+    """Also behind links. Each folder counts once, and hidden ones and the index do not."""
+    visited = {out}
+    for folder, inner, names in os.walk(top, followlinks=True):
+        is_new = (real := Path(folder).resolve()) not in visited and not real.is_relative_to(out)
+        visited.add(real)
+        inner[:] = sorted(name for name in inner if is_new and not name.startswith("."))
+        if is_new and manifest.FILE_NAME in names:
+            yield Path(folder, manifest.FILE_NAME)
+
+
+def _has_run(record: manifest.Manifest) -> bool:
+    running = (check for check in record.checks if check.name.startswith(("generate", "serve")))
+    return any(check.status == "passed" for check in running)
+
+
 def _results(top: Path, out: Path) -> Iterator[shelves.Entry]:
-    for path in sorted(top.rglob(manifest.FILE_NAME)):
-        hidden = any(part.startswith(".") for part in path.relative_to(top).parts)
-        beside = any(path.parent.glob("*.whl")) or path.with_name("junit.xml").exists()
-        if hidden or not beside or path.is_relative_to(out):
+    for path in _manifests(top, out):
+        if not (any(path.parent.glob("*.whl")) or path.with_name("junit.xml").exists()):
             continue
         artifact = open_artifact(str(path.parent))
         record = artifact.record
@@ -51,9 +66,15 @@ def index(ctx: Context, path: str) -> dict[str, Any]:
         ledger.base_url = base_url and public_address(base_url)
         before = set(ledger.wheels)
         pages.refuse_others(out, [*shelves.held(out), *entries])
-        shelves.add(out, ledger, entries)
-        written = pages.write_all(out, list(shelves.held(out)), ledger.base_url)
+        added, held = shelves.add(out, ledger, entries), list(shelves.held(out))
+        written = pages.write_all(out, held, ledger.base_url)
         pages.remove_unlisted(out, ledger)
+    for entry in entries:
+        if entry not in added:
+            ctx.reporter.note(f"{entry.folder} is left out, because its wheel was withdrawn")
+    tested = {name for entry in held if _has_run(entry.record) for name in entry.wheels}
+    for name in sorted({name for entry in added for name in entry.wheels} - tested):
+        ctx.reporter.warn(f"{name} is published, but it has never generated a token; run `smoke`")
     return {
         "path": str(out),
         "indexes": [f"{shelf}/simple" for shelf in written],

@@ -101,17 +101,24 @@ def _claim(root: Path, ledger: Ledger, entries: Iterable[Entry]) -> None:
                 )
 
 
-def add(root: Path, ledger: Ledger, entries: Sequence[Entry]) -> None:
-    """All of them or, if one would give a name other bytes, none."""
-    _claim(root, ledger, entries)
-    write(root / LEDGER, ledger.model_dump_json(indent=2) + "\n")
+def add(root: Path, ledger: Ledger, offered: Sequence[Entry]) -> list[Entry]:
+    """Returns those that are not withdrawn. If one would give a name other bytes, none is added."""
+    gone, before = set(withdrawn(root, ledger)), set(ledger.wheels)
+    _claim(root, ledger, offered)
+    entries = [entry for entry in offered if gone.isdisjoint(entry.wheels)]
+    for name in ledger.wheels.keys() - before.union(*(entry.wheels for entry in entries)):
+        del ledger.wheels[name]  # it came only in a set with a withdrawn wheel
     for entry in entries:
-        record, place = entry.record, root / entry.place
         for name, wheel in entry.wheels.items():
             if not (root / name).is_file() or file_sha256(root / name) != wheel.sha256:
                 write(root / name, entry.folder / wheel.file)
+    # After the wheels, because one that it lists and that is not there counts as withdrawn.
+    write(root / LEDGER, ledger.model_dump_json(indent=2) + "\n")
+    for entry in entries:
+        record, place = entry.record, root / entry.place
         write(place / "requirements.lock", entry.folder / record.lock.file)
         if (place / manifest.FILE_NAME).exists():
             merged = checks.merge(manifest.read(place).checks, record.checks)
             record = record.model_copy(update={"checks": tuple(merged)})
         write(place / manifest.FILE_NAME, record.model_dump_json(indent=2) + "\n")
+    return entries
