@@ -71,6 +71,11 @@ def test_a_wrong_path_key_and_model_are_told_apart(probe, api):
     assert probe(api.replace("http", "https"))["problem"] == "tls"
 
 
+def test_inference_that_is_open_beside_the_key_is_reported(probe, api):
+    found = {check["name"]: check for check in probe(api, "--api-key", "right")["checks"]}
+    assert "no key for /invocations" in found["serve.key"]["reason"]
+
+
 def test_a_port_with_nothing_or_something_else_behind_it(probe, server):
     with socket.create_server(("127.0.0.1", 0)) as forward:
         address = f"127.0.0.1:{forward.getsockname()[1]}"
@@ -84,7 +89,7 @@ def test_a_port_with_nothing_or_something_else_behind_it(probe, server):
 
 def test_each_check_fails_on_garbled_answers(probe, api):
     found = probe(api, "--api-key", "right")
-    assert [check["status"] for check in found["checks"]] == ["passed"] + ["failed"] * 5
+    assert [check["status"] for check in found["checks"]] == ["passed"] + ["failed"] * 6
     assert found["tokens_per_second"] is None
 
 
@@ -100,6 +105,8 @@ class OneKind(Garbled):
     def do_POST(self):
         body = self.rfile.read(int(self.headers["Content-Length"]))
         self.server.requests.append(body)
+        if "Authorization" not in self.headers:
+            return self.answer(401, {"error": "Unauthorized"})
         if answer := self.server.routes.get(self.path):
             sent = body if b"RIFF" in body else json.loads(body)
             return self.answer(200, answer(sent, len(self.server.requests)))
@@ -142,7 +149,8 @@ def test_each_kind_is_found_and_its_check_can_fail(forge, kind, path, answer, fa
         running.routes[path] = answer
         done = forge("probe", running.url, "--api-key", "right", "--json")
     found = json.loads(done.stdout)
-    (_, check) = found["checks"]
+    (_, check, key) = found["checks"]
+    assert (key["name"], key["status"]) == ("serve.key", "passed")
     assert (found["offers"], check["name"]) == ([kind], f"serve.{kind}")
     assert (done.returncode, (fault or "") in (check["reason"] or "")) == (6 if fault else 0, True)
 

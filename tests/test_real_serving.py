@@ -2,13 +2,16 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
 from contextlib import contextmanager
 from pathlib import Path
 
+import psutil
 import pytest
+import requests
 import tomli
 from conftest import ROOT
 from support import models
@@ -43,7 +46,7 @@ def served(forge, real_prefix, monkeypatch, tmp_path):
     monkeypatch.setenv("VLLM_FORGE_PREFIX", str(real_prefix))
 
     @contextmanager
-    def run(*words):
+    def run(*words, is_killed=False):
         argv = [*forge.command, "serve", f"--port={free_port()}", "--json", *words]
         with (
             Path("server.log").open("w") as log,
@@ -56,15 +59,51 @@ def served(forge, real_prefix, monkeypatch, tmp_path):
                 )
                 ready = json.loads(text + "}")
                 assert "url" in ready, ready
-                probed = forge("probe", ready["url"], "--json")
+                probed = forge("probe", ready["url"], "--json", "--api-key=s3cret")
                 assert probed.returncode == 0, probed.stderr
-                yield ready, json.loads(probed.stdout)
+                yield ready | {"pid": server.pid}, json.loads(probed.stdout)
+                if is_killed:
+                    server.wait(120)
             finally:
                 server.send_signal(signal.SIGTERM)
-            assert (server.wait(), server.stdout.read()) == (130, "")
+            assert (server.wait(), server.stdout.read()) == (3 if is_killed else 0, "")
         assert "s3cret" not in Path("server.log").read_text()
 
     return run
+
+
+def open_routes(address):
+    """Of all that the application has logged, and one that a later release might add."""
+    log = Path("server.log").read_text()
+    listed = re.findall(r"Route: (\S+), (?:Methods: ([A-Z, ]+)|Endpoint)", log)
+    assert {"/invocations", "/tokenize", "/metrics"} <= {path for path, _ in listed}
+    routes = {(m, path) for path, methods in listed for m in re.findall(r"\w+", methods or "GET")}
+    upgrade = {"Connection": "Upgrade", "Upgrade": "websocket", "Sec-WebSocket-Version": "13"}
+    upgrade["Sec-WebSocket-Key"] = "a" * 22 + "=="
+    preflight = {"Origin": "http://a.example", "Access-Control-Request-Method": "POST"}
+    with requests.Session() as session:
+        session.trust_env = False
+
+        def status(method, path, headers=None):
+            return session.request(method, address + path, headers=headers, timeout=60).status_code
+
+        assert status("GET", "/socket", upgrade) == 401
+        assert status("OPTIONS", "/invocations", preflight) == 200
+        assert status("GET", "/metrics", {"Authorization": "Bearer s3cret"}) == 200
+        assert status("GET", "/metrics", {"Authorization": "Bearer other"}) == 401
+        more = {("POST", "/later"), ("OPTIONS", "/metrics")}
+        return {route for route in routes | more if status(*route) != 401}
+
+
+def test_a_key_from_vllms_file_guards_and_a_killed_worker_is_a_failure(served, monkeypatch):
+    monkeypatch.delenv("VLLM_API_KEY")
+    Path("options.yaml").write_text("api-key: s3cret\n")
+    words = (MODEL, "--context=512", "--", "--config", "options.yaml")
+    with served(*words, is_killed=True) as (ready, _):
+        assert open_routes(ready["url"].removesuffix("/v1")) == {("GET", "/health")}
+        family = psutil.Process(ready["pid"]).children(recursive=True)
+        max(family, key=lambda each: ("Worker" in each.name(), "Engine" in each.name())).kill()
+    assert re.search(r"error: vLLM stopped.*\n.*died", Path("server.log").read_text())
 
 
 def test_a_chat_model(served, forge, real_prefix):
@@ -74,6 +113,9 @@ def test_a_chat_model(served, forge, real_prefix):
         assert {check["status"] for check in probed["checks"]} == {"passed"}, probed
         assert (probed["offers"], probed["tokens_per_second"] > 0) == (["generation"], True)
         assert json.loads(forge("explain", "server.log", "--json").stdout) == {"findings": []}
+        assert "serve.key" in {check["name"] for check in probed["checks"]}
+        assert open_routes(ready["url"].removesuffix("/v1")) == {("GET", "/health")}
+    assert "error: Interrupted" not in Path("server.log").read_text()
     assert (
         not {"triton", "cuda-bindings"} & records.installed(Venv(real_prefix).site_packages).keys()
     )

@@ -69,6 +69,7 @@ def serve(forge):
             )
             if "error" not in (printed := json.loads(text + "}")):
                 server.send_signal(signal.SIGTERM)
+        assert (server.returncode == 0) == ("error" not in printed)
         return printed
 
     return run
@@ -107,6 +108,10 @@ def test_what_cannot_run_is_refused_before_loading(serve, config, words, cause, 
     assert (cause in found["error"]["message"], way_out in found["error"]["advice"]) == (True, True)
     assert not any(name in found["error"]["advice"] for name in ("AWQ", "GPTQ", "MXFP4"))
     assert not Path("started.json").exists()
+
+
+def test_a_key_is_not_left_unchecked_by_grpc(serve):
+    assert "gRPC" in serve(SMALL, "--", "--grpc", "--api-key", "s3cret")["error"]["message"]
 
 
 def test_the_table_gives_the_dtype(serve):

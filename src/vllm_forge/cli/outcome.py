@@ -11,8 +11,8 @@ import shutil
 import signal
 import sys
 import traceback
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Generator
+from contextlib import closing, suppress
 from typing import Any, NoReturn
 
 from vllm_forge import diagnose, network, settings
@@ -81,7 +81,8 @@ def _classify(error: BaseException) -> ForgeError:
 def perform(task: str, options: dict[str, Any], *operands: object) -> None:
     """Run a task's command with its settings and `operands`.
 
-    A command that goes on after its result is known yields that result.
+    A command that goes on after its result is known yields that result. From then on, a request
+    to stop is its normal end.
     """
     flags = {name: options[name] for name in options if name in settings.Settings.model_fields}
     if platform.system() != "Linux":
@@ -93,6 +94,7 @@ def perform(task: str, options: dict[str, Any], *operands: object) -> None:
         if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
             signal.signal(number, signal.default_int_handler)
     ctx, as_json, as_text = None, options["json"], getattr(render, task)
+    is_running = False
 
     def show(result: dict[str, Any]) -> None:
         if as_json:
@@ -107,12 +109,16 @@ def perform(task: str, options: dict[str, Any], *operands: object) -> None:
             ctx = Context(chosen, reporter)
             module = importlib.import_module(f"vllm_forge.commands.{TASKS[task].module}")
             result = getattr(module, task)(ctx, *operands)
-            if isinstance(result, Iterator):
-                for early in result:
-                    show(early)
-                    as_json = False  # standard output has had its one document
+            if isinstance(result, Generator):
+                with closing(result):
+                    for early in result:
+                        is_running = True
+                        show(early)
+                        as_json = False  # standard output has had its one document
                 return
     except (Exception, KeyboardInterrupt) as raised:
+        if is_running and isinstance(raised, KeyboardInterrupt):
+            return
         if options["debug"]:
             traceback.print_exc()
         error = _classify(raised)

@@ -30,7 +30,7 @@ def probe(ctx: Context, url: str) -> dict[str, Any]:
         report = {"url": server.base, "problem": found.kind, "checks": [failed]}
         raise CheckError(found.message, found.advice, report=report) from found
     asking = Probe(server, model, SECONDS)
-    done = [Check(name=_HEALTH, status="passed"), *asking.check_all()]
+    done = [Check(name=_HEALTH, status="passed"), *asking.check_all(), *asking.check_key()]
     result: dict[str, Any] = {"url": server.base, "model": model, "problem": None, **asking.speed}
     result |= {"offers": asking.offers, "checks": [check.model_dump() for check in done]}
     if bad := checks.failed(done):

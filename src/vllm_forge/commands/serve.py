@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ipaddress
 import os
+import re
 import socket
 import sys
 import threading
@@ -22,6 +23,7 @@ from vllm_forge.serving.installation import Installation
 from vllm_forge.settings import flag
 
 _LISTENING = "Application startup complete"
+_DIED = re.compile(r"(?i)(?:worker|engine ?core).* (?:died|exited) unexpectedly.*")
 
 
 def _installed(ctx: Context) -> Installation:
@@ -45,6 +47,10 @@ def _check_address(ctx: Context, host: str, port: int, given: Namespace) -> None
             f"Cannot listen on {host}, port {port}: {error}.", "Choose another --port or --host."
         ) from error
     key = ctx.settings.api_key or given.api_key or os.environ.get("VLLM_API_KEY")
+    if key and any(word.startswith("--grpc") for word in given.others):
+        raise RequestError(
+            "vLLM's gRPC server does not ask for the API key.", "Leave out --grpc, or the key."
+        )
     if not key and not ipaddress.ip_address(address[0]).is_loopback:
         ctx.reporter.warn(f"anyone who reaches {host} can use this server; set VLLM_API_KEY")
 
@@ -58,8 +64,19 @@ def _stopped(child: process.Child, what: str) -> HostError:
     )
 
 
+def _stopped_by_itself(child: process.Child) -> HostError:
+    died = next(filter(None, map(_DIED.search, child.lines)), None)
+    if died and not diagnose.first_error(child.lines).rule:
+        return HostError(
+            f"vLLM stopped, because one of its processes died.\n{died[0]}",
+            "If the system killed it for lack of memory, `dmesg` or the container's status says "
+            "so. Then lower --context, or give the server more memory.",
+        )
+    return _stopped(child, "vLLM stopped, although `serve` was not asked to stop.")
+
+
 def serve(ctx: Context, name: str, further: Sequence[str]) -> Iterator[dict[str, Any]]:
-    """Yields once the server has answered a request, and ends when the server does."""
+    """Yields once the server has answered a request, and fails if the server then ends."""
     given, installed = launch.theirs(further), _installed(ctx)
     host, port = given.host or ctx.settings.host, given.port or ctx.settings.port
     if not given.uds:
@@ -73,6 +90,7 @@ def serve(ctx: Context, name: str, further: Sequence[str]) -> Iterator[dict[str,
     served = (given.served_model_name or [name])[0]
     options = {"host": host, "port": port, "served_model_name": served} | sized.options
     ours = [f"{flag(k)}={value}" for k, value in options.items() if getattr(given, k) is None]
+    ours.append(launch.KEY_GUARD)
     env = launch.environment(ctx, installed)
     if not launch.compiles(ctx, given, judged.machine):
         ours += [] if given.enforce_eager else ["--enforce-eager"]
@@ -113,5 +131,7 @@ def serve(ctx: Context, name: str, further: Sequence[str]) -> Iterator[dict[str,
             child.process.wait()
     if failure:
         raise _stopped(child, f"vLLM started, but did not answer its first request: {failure}")
+    if listening.is_set():  # vLLM exits with 0 after one of its workers has died
+        raise _stopped_by_itself(child)
     if not child.ok:
         raise _stopped(child, "vLLM stopped.")

@@ -11,7 +11,7 @@ from typing import NoReturn
 
 import yaml
 
-from vllm_forge import process
+from vllm_forge import data, process
 from vllm_forge.context import Context
 from vllm_forge.envs import socks
 from vllm_forge.errors import RequestError
@@ -31,6 +31,7 @@ _ABOUT_COMPILING = (
     "-cc",
     "-O",
 )
+KEY_GUARD = "--middleware=forge_key_guard.KeyGuard"
 LONGEST = -1
 """As a context, it asks for the longest that the cache holds."""
 
@@ -135,6 +136,7 @@ def environment(ctx: Context, installed: Installation) -> dict[str, str]:
     users = {k: v for k, v in os.environ.items() if not k.startswith(PREFIX) and k not in _WITHHELD}
     users |= {"PATH": process.search_path([installed.venv.bin]), "PYTHONNOUSERSITE": "1"}
     ours = {
+        "PYTHONPATH": str(data.RECIPES / "server"),  # for KEY_GUARD
         "PYTHONSAFEPATH": "1",  # or a checkout in the current folder would be imported
         "PYTHONUNBUFFERED": "1",
         "PYTHONUTF8": "1",

@@ -6,19 +6,22 @@ import json
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import requests
 
 from vllm_forge.serving import client
 from vllm_forge.serving.client import TEXTS, Client, Mismatch, NoChatTemplate, NotOffered
-from vllm_forge.serving.endpoint import Endpoint
+from vllm_forge.serving.endpoint import LIST_SECONDS, Endpoint
 from vllm_forge.wheels.checks import Check, failed
 
 _PROMPT = "1, 2, 3, 4, 5, 6,"
 """Its continuation is so plain that other people's requests in the batch do not change it."""
 _TIMED_TOKENS = 64
 _GENERATION = ("completion", "logprobs", "sampling", "chat", "streaming")
+_INFERENCE = ("/invocations", "/classify", "/pooling", "/score", "/rerank", "/tokenize")
+"""Outside of the prefixes that vLLM guards."""
 _NOISE = 0.05
 """How far a text's values may move, against their size, when it is sent with other texts."""
 
@@ -144,6 +147,25 @@ class Probe(Client):
     def speech(self) -> None:
         if (first := self.transcribe()) != (second := self.transcribe()):
             raise Mismatch(f"one sound gave {first!r} and then {second!r}")
+
+    def key(self) -> None:
+        """An empty request runs nothing. A route that takes it or finds fault with it is open."""
+        keyless = replace(self._endpoint, key=None)
+
+        def status(path: str, body: object = None) -> int:
+            with keyless.request(path, body, seconds=LIST_SECONDS) as response:
+                return response.status_code
+
+        if not self._endpoint.key or status("models") != requests.codes.unauthorized:
+            raise NotOffered("it needs no key")
+        if opened := [path for path in _INFERENCE if status(f"..{path}", {}) in (200, 400, 422)]:
+            raise Mismatch(
+                f"it needs no key for {', '.join(opened)}; start it with `vllm-forge serve`, "
+                "or close those paths in a proxy"
+            )
+
+    def check_key(self) -> list[Check]:
+        return list(filter(None, [self._run("key", if_offered=True)]))
 
     def _run(self, part: str, *, if_offered: bool = False) -> Check | None:
         name = f"serve.{part}"
