@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-UNOPTIMISED = ("-O0", "-w", "-fno-section-anchors", "-fdata-sections")
+UNOPTIMISED = ("-O0", "-w", "-Wno-psabi", "-fno-section-anchors", "-fdata-sections")
 """Each function is then compiled by itself, and calls each other one by its full name."""
 _NOT_DATA = re.compile(
     r"(?m)^[ \t]*(?:(?:#|//|\.(?!\d?byte|ascii|[hx]?word|long|quad|string|value|zero|\S+:)).*)?\n"
@@ -24,8 +24,8 @@ _STARTUP = re.compile(r"__static_initialization_and_destruction|_GLOBAL__sub_I|_
 _OWN_VARIABLE = re.compile(
     r"(?m)^\t\.section\t\.t?(?:bss|data)(?!\.rel\.ro)\.(?:rel\.)?(?:local\.)?(\S+?),"
 )
-_HARMLESS = re.compile(r"_igamc?_helper_|avx10_2_available")
-"""Constants in torch's Math.h, and one answer of the CPU that vLLM keeps."""
+_HARMLESS = re.compile(r"_igamc?_helper_|kTanhfConstants|avx10_2_available")
+"""Constants in torch's Math.h and in Arm's tanh, and one answer of the CPU that vLLM keeps."""
 
 
 @dataclass(frozen=True)
