@@ -106,6 +106,7 @@ REPORTED = {
         ("vllm/config/vllm.py", in_python("_get_standalone_cpu_model_runner_unsupported_features")),
         ("vllm/v1/worker/cpu/model_states/default.py", in_python("dummy_inputs_embeds")),
     ],
+    "soft-cap": [("csrc/cpu/cpu_attn_impl.hpp", after(r"inv_vec = ones_vec / vec;", TRAP))],
     "amx-only-bfloat16": [
         (f"{LINEAR}/int8/cpu.py", in_python("_apply_weights_sgl")),
         ("vllm/v1/attention/backends/mla/amx_mla.py", in_python("get_name")),
@@ -130,6 +131,8 @@ KEPT = {
     "rotary-heads",
     "lfm2-own-head",
     "int8-without-vnni",
+    "four-bit-limits",
+    "compile-cache",
 }
 """These edit a function, and let all of its lines run."""
 ADD_ONLY = {"fma", "rounding", "lazy-llguidance"}

@@ -153,6 +153,10 @@ FILES = {
     "vllm/v1/structured_output/backend_guidance.py": "",
     "vllm/model_executor/layers/rotary_embedding/base.py": ROTARY,
     "vllm/model_executor/kernels/linear/int8/cpu.py": INT8,
+    "vllm/model_executor/kernels/linear/mixed_precision/cpu.py": (
+        "class CPUWNA16LinearKernel:\n    def can_implement(cls, c): ...\n"
+    ),
+    "vllm/envs.py": "def compile_factors(): ...\n",
     "vllm/tuning.json": "{}\n",
 }
 SPLIT_ATTENTION = {

@@ -5,9 +5,11 @@ another one.
 """
 
 import ctypes
+import hashlib
 import json
 import os
 import platform
+import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -105,6 +107,17 @@ FEATURES = frozenset(_CHOSEN["features"])
 """A constant, so that torch.compile can trace the code that consults it."""
 TUNING = frozenset(_CHOSEN["tuning"])
 """The names of vllm-forge's additions to this variant."""
+
+_TRAITS = [NAME, sorted(TUNING), sorted(_cpu_flags()), os.environ.get("ATEN_CPU_CAPABILITY")]
+CACHE_TAG = "cpu-" + hashlib.sha256(json.dumps(_TRAITS).encode()).hexdigest()[:12]
+"""Processes may share compiled code only if they have the same tag."""
+
+
+def use_own_torch_cache() -> None:
+    """A folder in the usual one. A child process inherits it, and does not add another."""
+    name = "TORCHINDUCTOR_CACHE_DIR"
+    folder = Path(os.environ.get(name) or f"{tempfile.gettempdir()}/torchinductor_{os.getuid()}")
+    os.environ[name] = str(folder if folder.name == CACHE_TAG else folder / CACHE_TAG)
 
 
 def _no() -> bool:

@@ -76,9 +76,10 @@ def rotary(dtype: Any) -> None:
         expect("rotary_embedding's key", key, wanted[1])
 
 
-def _attention(dtype: Any, isa: str, head: int) -> None:
+def _attention(dtype: Any, isa: str, head: int, cap: float = 0.0) -> None:
     """A prefill, a continued prefill and a decode in one batch, over scattered cache blocks."""
     heads, kv_heads, block, per_sequence = 4, 2, 32, 3
+    scale = 16.0 if cap else head**-0.5  # scores so far beyond the cap that exp() overflows
     new, seen = [37, 9, 1], [37, 70, 96]
     blocks = len(seen) * per_sequence
     table = torch.randperm(blocks, dtype=torch.int32).view(len(seen), per_sequence)
@@ -121,30 +122,38 @@ def _attention(dtype: Any, isa: str, head: int) -> None:
         **batch,
         query=query,
         output=out,
-        scale=head**-0.5,
+        scale=scale,
         causal=True,
         alibi_slopes=None,
         sliding_window_size=-1,
         sliding_window_left=-1,
         sliding_window_right=-1,
         block_table=table,
-        softcap=0.0,
+        softcap=cap,
         scheduler_metadata=schedule,
         s_aux=None,
     )
     wanted = []
     for q, places, length in zip(query.split(new), slots, seen, strict=True):
         mask = torch.ones(len(q), length, dtype=torch.bool).tril(length - len(q))
-        parts = (q, keys[places[:length]], values[places[:length]])
-        result = functional.scaled_dot_product_attention(
-            *(part.double().transpose(0, 1) for part in parts), attn_mask=mask, enable_gqa=True
+        k, v = (
+            part[places[:length]].double().repeat_interleave(heads // kv_heads, 1).transpose(0, 1)
+            for part in (keys, values)
         )
-        wanted.append(result.transpose(0, 1))
-    expect(f"{isa} attention", out, torch.cat(wanted), ATTENTION_TOLERANCE)
+        scores = q.double().transpose(0, 1) @ k.mT * scale
+        scores = cap * (scores / cap).tanh() if cap else scores
+        wanted.append((scores.masked_fill(~mask, -torch.inf).softmax(-1) @ v).transpose(0, 1))
+    expect(
+        f"{isa} attention{' with a soft cap' if cap else ''}",
+        out,
+        torch.cat(wanted),
+        ATTENTION_TOLERANCE,
+    )
 
 
 def attention(dtype: Any, neon: bool) -> None:
     _attention(dtype, "vec", 64)
+    _attention(dtype, "vec", 64, cap=2.0)
     _attention(dtype, "vec16", 80)
     if neon:
         _attention(dtype, "neon", 64)
