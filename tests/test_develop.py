@@ -373,3 +373,20 @@ def test_a_wrong_place_is_refused_and_nothing_is_written(forge, words, message):
     done = forge("develop", *words)
     assert (done.returncode, message in done.stderr) == (2, True), done.stderr
     assert {path.name for path in Path().iterdir()} <= {"fork", "mine", "cache"}
+
+
+def test_the_users_packages_stay_and_no_file_is_shared(checkout):
+    site = next(checkout.prefix.glob("lib/*/site-packages"))
+    assert not [each for each in site.rglob("*.py") if each.lstat().st_nlink > 1]
+    (checkout.source / "setup.py").write_text(tiny_vllm.SETUP + "# for a new environment")
+    ours = next(site.glob("torch-*.dist-info"))
+    theirs = ours.rename(site / "torch-9.dist-info")
+    try:
+        checkout.develop()
+        assert (theirs.is_dir(), ours.exists()) == (True, False)
+        (checkout.source / "setup.py").write_text(
+            tiny_vllm.SETUP.replace('"torch=', '"torch<5", "torch=')
+        )
+        assert "vllm needs torch<5" in checkout.develop(code=2)["error"]["message"]
+    finally:
+        theirs.rename(ours)

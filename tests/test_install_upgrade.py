@@ -3,11 +3,18 @@
 import json
 import shutil
 import subprocess
+import tempfile
 from pathlib import Path
 
 import pytest
+from support import installs
 from support.installs import KERNELS, PREFIX, SITE, add_users_files
 from support.runs import until
+from support.wheels import make_wheel
+from uv import find_uv_bin
+
+from vllm_forge.envs.uv import Venv
+from vllm_forge.serving import ownership
 
 
 def held():
@@ -109,3 +116,66 @@ def test_an_image_installs_the_dependencies_before_it_has_the_wheel(small_result
     install(second / "result", "--offline")
     assert held() == (["dep-1", "torch-1", "vllm-1"], "new")
     assert (SITE / "torch-1.dist-info/RECORD").stat().st_ctime_ns == date
+
+
+def user_installs(name, version, requires=()):
+    wheel = make_wheel(Path("mine"), name, version, {f"{name}/__init__.py": ""}, requires=requires)
+    argv = [find_uv_bin(), "pip", "install", "-q", "--offline", "--no-deps", "--no-cache", wheel]
+    subprocess.run([*argv, "--python", PREFIX / "bin/python"], check=True)
+
+
+def test_an_upgrade_keeps_the_users_version_and_what_a_plugin_needs(results, install):
+    install(results[0])
+    user_installs("moved", "7")
+    user_installs("come", "7")
+    user_installs("plugin", "1", ["vllm", "gone", "absent; extra == 'more'"])
+    assert "leaving moved 7 as it is" in install(results[1], "--upgrade")
+    assert held()[0] == ["come-7", "gone-1", "moved-7", "plugin-1", "same-1", "vllm-2"]
+
+
+@pytest.mark.parametrize("need", ["moved<2", "vllm==1"])
+def test_an_upgrade_that_would_break_a_plugin_changes_nothing(results, install, need):
+    install(results[0])
+    user_installs("plugin", "1", [need, "same>5"])
+    before, said = held(), install(results[1], "--upgrade", code=2)
+    assert (f"your plugin needs {need}" in said, "same" in said.partition("error")[2]) == (1, 0)
+    assert (held(), "repairing" in install(results[0])) == (before, False)
+
+
+@pytest.mark.parametrize(("version", "code"), [("1", 2), ("2", 0)])
+def test_an_extra_keeps_the_users_version_or_names_the_conflict(
+    small_result, install, server, version, code
+):
+    installs.offer(server, "codec", "3")
+    installs.offer(server, "sound", "1", requires=["codec>=2"])
+    install(result := small_result())
+    user_installs("codec", version)
+    said = install(result, "--extra=audio", code=code)
+    assert ("sound needs codec>=2" in said, "sound-1" in held()[0]) == (bool(code), not code)
+    assert f"codec-{version}" in held()[0]
+
+
+def test_a_prefix_shares_no_file_and_an_older_one_is_mended(results, install):
+    def shared():
+        paths = (path for path in PREFIX.rglob("*") if path.is_file() and not path.is_symlink())
+        return [path for path in paths if path.stat().st_nlink > 1]
+
+    install(results[0])
+    assert shared() == []
+    module = SITE / "same/__init__.py"
+    date = module.stat().st_mtime_ns
+    Path("in-another-prefix").hardlink_to(module)
+    assert "repairing" not in install(results[0])
+    assert (shared(), module.stat().st_mtime_ns) == ([], date)
+
+
+def test_a_python_that_other_users_cannot_reach_is_named(context, capsys):
+    with tempfile.TemporaryDirectory() as name:
+        (folder := Path(name)).chmod(0o755)
+        (folder / "home").mkdir(0o700)
+        (folder / "env/bin").mkdir(parents=True)
+        (folder / "env/bin/python").symlink_to(folder / "home/python")
+        for mode in (0o700, 0o711):
+            (folder / "home").chmod(mode)
+            ownership.warn_of_hidden_python(context(), Venv(folder / "env"))
+            assert ("--env conda" in capsys.readouterr().err) == (mode == 0o700)

@@ -14,7 +14,7 @@ from vllm_forge.bundles import contents
 from vllm_forge.context import Context
 from vllm_forge.envs import python, records, uv
 from vllm_forge.errors import RequestError, invalid_choice
-from vllm_forge.serving import filling, installation, packages, repair
+from vllm_forge.serving import filling, installation, ownership, packages, repair, users_packages
 from vllm_forge.serving.changeover import Changeover
 from vllm_forge.serving.installation import OURS, Installation
 from vllm_forge.serving.packages import Packages
@@ -60,6 +60,8 @@ def _change(
     ours = {f"{name}=={version}" for name, version in _installed_by_us(before).items()}
     if earlier := packages.read(prefix / OURS):
         ours.update(f"{name}=={pin.version}" for name, pin in earlier.pins.items())
+    elif before:
+        ours.update(users_packages.before_vllm(venv.site_packages, locked))
     if (unfinished := prefix / _UNFINISHED).exists() and not before:
         ours.update(unfinished.read_text(encoding="utf-8", errors="replace").splitlines())
     same = [w.name for w in wheels if before and manifest.File.of(w.path) in before.record.wheels]
@@ -70,7 +72,9 @@ def _change(
         repair.refuse_replaced(venv, _installed_by_us(before))
         infos = (info for site in change.leaving(staying).values() for info in site.values())
         repair.refuse_links(prefix, (path for info in infos for path in records.files_of(info)))
-        filling.download(ctx, wanted, coming)
+    if before or change.theirs:
+        change.refuse_conflicts(staying, filling.download(ctx, wanted, coming), wanted.extras)
+        filling.warn_of_replaced(ctx, wanted, change.theirs)
 
     ours.update(f"{name}=={version}" for name, version in versions.items())
     files.write(unfinished, "\n".join(sorted(ours)))
@@ -180,6 +184,7 @@ def install(ctx: Context, path: str) -> dict[str, Any]:
         _from_result(ctx, artifact, record)
     done = installation.find(prefix)
     assert done is not None
+    ownership.warn_of_hidden_python(ctx, done.venv)
     compiler = done.compiler
     if not (compiler or ctx.settings.other_host):
         compiler = backends.for_result(record).host_compiler(record)

@@ -1,7 +1,7 @@
 """Check installed packages against their RECORD files.
 
-uv checks a wheel when it downloads it, and trusts its cache from then on. Installed files are hard
-links into that cache, so damage to one environment would pass to every later one.
+uv checks a wheel when it downloads it, and trusts its cache from then on. The files of a build's
+environments are hard links into that cache, so damage to one would pass to every later one.
 """
 
 from __future__ import annotations

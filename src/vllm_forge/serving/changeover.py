@@ -5,11 +5,14 @@ from __future__ import annotations
 import os
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 from vllm_forge.context import Context
 from vllm_forge.envs import records
-from vllm_forge.serving import repair
+from vllm_forge.errors import RequestError
+from vllm_forge.serving import repair, users_packages
+from vllm_forge.serving.users_packages import Package
 from vllm_forge.wheels.wheel import Wheel
 
 
@@ -35,16 +38,44 @@ class Changeover:
     def _is_ours(self, name: str, info: Path) -> bool:
         return f"{name}=={records.version_of(info)}" in self.ours
 
+    @cached_property
+    def theirs(self) -> dict[str, Path]:
+        """The user's packages. vLLM's own wheels are never among them."""
+        found = users_packages.find(self._site, self.ours)
+        return {n: info for n, info in found.items() if n not in {w.name for w in self.wheels}}
+
     def staying(self) -> set[str]:
         found = records.installed(self._site)
         fitting = set(self.same_wheels) & found.keys()
         for name in self.locked.keys() & found.keys():
-            version = self.locked[name]
-            # If the user replaced a package, and our own choice has not changed, theirs stays.
-            is_theirs = self.finished and f"{name}=={version}" in self.ours
-            if is_theirs or repair.is_same(records.version_of(found[name]), version):
+            if repair.is_same(records.version_of(found[name]), self.locked[name]):
                 fitting.add(name)
-        return fitting if self.finished else fitting - records.damaged(self._site, fitting).keys()
+        if not self.finished:
+            fitting -= records.damaged(self._site, fitting).keys()
+        needed = users_packages.dependencies(self.theirs, self._site, self.python)
+        needed -= {*self.locked, *(wheel.name for wheel in self.wheels)}
+        return fitting | self.theirs.keys() | needed
+
+    def refuse_conflicts(
+        self, staying: Collection[str], coming: Mapping[str, Package], extras: Collection[str]
+    ) -> None:
+        """With the user's packages. `coming` are the dependencies that will be installed."""
+        for site in self.ctx.settings.prefix.glob("lib/python3*/site-packages"):
+            infos = records.installed(site).items()
+            left = sorted(name for name, info in infos if not self._is_ours(name, info))
+            if left and site != self._site and self.finished:
+                raise RequestError(
+                    f"This result needs Python {self.python}, which would not see the packages "
+                    f"that you installed for {site.parent.name}: {', '.join(left)}.",
+                    "Nothing was changed. Uninstall them, or choose another --prefix.",
+                )
+        if self.theirs:
+            held = users_packages.read(records.installed(self._site))
+            future = {name: held[name] for name in held.keys() & staying} | dict(coming)
+            for wheel in self.wheels:
+                needs = wheel.metadata.get_all("Requires-Dist", ())
+                future[wheel.name] = Package(str(wheel.version), needs, extras)
+            users_packages.refuse_conflicts(self._site, self.theirs, future, self.python)
 
     def leaving(self, staying: Collection[str]) -> dict[Path, dict[str, Path]]:
         """The dist-info folder of each package, for each site-packages."""

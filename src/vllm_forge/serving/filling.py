@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 from vllm_forge import process
 from vllm_forge.context import Context, Failure
 from vllm_forge.envs import python, records, runtime, toolchain, uv
 from vllm_forge.errors import CheckError
+from vllm_forge.serving import ownership, users_packages
 from vllm_forge.serving.installation import OURS
 from vllm_forge.serving.packages import Packages
+from vllm_forge.serving.users_packages import Package
 from vllm_forge.wheels.wheel import Wheel
 
 
@@ -49,6 +51,7 @@ def fill(
 ) -> None:
     lock, label, options = _lock_of(wanted, names)
     if lock:
+        options += ["--link-mode", "copy"]  # a reflink where the file system has those
         uv.install_intact(ctx, venv.python, venv.site_packages, lock, label, options)
     for wheel in (wheel for wheel in wheels if wheel.name in names):
         failure = Failure(CheckError, f"{wheel.path.name} does not install.", "Run `audit` on it.")
@@ -63,6 +66,7 @@ def fill(
         for link in (venv.bin / "g++", venv.bin / "openssl"):
             if link.is_symlink() and link.resolve().is_relative_to((venv.root / OURS).resolve()):
                 link.unlink()
+    ownership.unshare(venv.root)
 
 
 def compile_modules(ctx: Context, venv: uv.Venv, names: Collection[str]) -> None:
@@ -87,10 +91,20 @@ def any_python(ctx: Context, minor: str) -> python.Python:
     return python.provide(ctx, python.choose(ctx, [minor]))
 
 
-def download(ctx: Context, wanted: Packages, names: Collection[str]) -> None:
+def download(ctx: Context, wanted: Packages, names: Collection[str]) -> dict[str, Package]:
     """Into uv's cache, so that a network fault leaves the working installation as it is."""
     lock, label, options = _lock_of(wanted, names)
-    if lock:
-        with ctx.store.scratch() as scratch:
-            interpreter = any_python(ctx, wanted.python).executable
-            uv.install_lock(ctx, interpreter, lock, label, options=[*options, "--target", scratch])
+    if not lock:
+        return {}
+    with ctx.store.scratch() as scratch:
+        interpreter = any_python(ctx, wanted.python).executable
+        uv.install_lock(ctx, interpreter, lock, label, options=[*options, "--target", scratch])
+        return users_packages.read(records.installed(scratch))
+
+
+def warn_of_replaced(ctx: Context, wanted: Packages, theirs: Mapping[str, Path]) -> None:
+    for name, pin in wanted.pins.items():
+        if name in theirs and (held := records.version_of(theirs[name])) != pin.version:
+            ctx.reporter.warn(
+                f"leaving {name} {held} as it is, although the lock has {pin.version}"
+            )

@@ -19,8 +19,9 @@ from vllm_forge.context import Context, Failure
 from vllm_forge.envs import python, records, toolchain, uv
 from vllm_forge.errors import BuildError, HostError, RequestError
 from vllm_forge.matrix import catalog, options
-from vllm_forge.serving import filling
+from vllm_forge.serving import filling, packages, users_packages
 from vllm_forge.serving.packages import Packages
+from vllm_forge.serving.users_packages import Package
 from vllm_forge.sources import git, scm
 from vllm_forge.sources.tree import Source
 from vllm_forge.store import files
@@ -53,23 +54,36 @@ def key(ctx: Context, checkout: Path) -> str:
     )
 
 
-def _packages(ctx: Context, wanted: Packages) -> uv.Venv:
+def _packages(ctx: Context, wanted: Packages, vllm: Package) -> uv.Venv:
     venv = uv.Venv(ctx.settings.prefix)
     if not filling.has_python(venv, wanted.python):
         if others := sorted(venv.root.glob("lib/python*/site-packages/*.dist-info")):
-            held = others[0].parents[1].name.removeprefix("python")
-            if held != wanted.python:
+            minor = others[0].parents[1].name.removeprefix("python")
+            if minor != wanted.python:
                 raise RequestError(
-                    f"{venv.root} has Python {held}, not {wanted.python}.",
-                    f"Add --python {held}, or choose another --prefix.",
+                    f"{venv.root} has Python {minor}, not {wanted.python}.",
+                    f"Add --python {minor}, or choose another --prefix.",
                 )
         filling.create(ctx, wanted.python)
-    held_versions = {
-        name: records.version_of(info)
-        for name, info in records.installed(venv.site_packages).items()
-    }
-    lacking = [name for name, pin in wanted.pins.items() if held_versions.get(name) != pin.version]
+    site, home = venv.site_packages, venv.root / hook.HOME
+    held, earlier = records.installed(site), packages.read(home)
+    if "vllm" in held and site / f"{_HOOK}.py" not in records.files_of(held["vllm"]):
+        raise RequestError(
+            f"{venv.root} now holds vllm {records.version_of(held['vllm'])}, which you installed.",
+            "Uninstall it, or choose another --prefix.",
+        )
+    ours = set() if earlier else users_packages.before_vllm(site, held)
+    for each in filter(None, (earlier, wanted)):
+        ours.update(f"{name}=={pin.version}" for name, pin in each.pins.items())
+    theirs = {n: info for n, info in users_packages.find(site, ours).items() if n != "vllm"}
+    versions = {name: records.version_of(info) for name, info in held.items()}
+    lacking = {n for n, pin in wanted.pins.items() if versions.get(n) != pin.version} - set(theirs)
+    if theirs:
+        future = users_packages.read(held) | filling.download(ctx, wanted, lacking)
+        users_packages.refuse_conflicts(site, theirs, future | {"vllm": vllm}, wanted.python)
+        filling.warn_of_replaced(ctx, wanted, theirs)
     filling.fill(ctx, venv, wanted, [], lacking)
+    files.write(home / packages.FILE_NAME, wanted.model_dump_json(indent=2))
     return venv
 
 
@@ -83,12 +97,12 @@ def _install_hook(
 ) -> None:
     """As a wheel with vLLM's metadata and commands, so that `pip uninstall vllm` removes it."""
     failure = Failure(BuildError, "Could not install vLLM's metadata.", "See the log.")
-    table, packages = described.table, _top_level(described)
+    table, names = described.table, _top_level(described)
     held = {name: name for name in (f"{_HOOK}.py", f"{_HOOK}.pth")}
     wheel = {"cmake": False, "packages": [], "force-include": held}
     with ctx.store.scratch() as folder:
         shutil.copyfile(hook.__file__, folder / f"{_HOOK}.py")
-        files.write(folder / f"{_HOOK}.pth", f"import {_HOOK}; {_HOOK}.install(*{packages!a})\n")
+        files.write(folder / f"{_HOOK}.pth", f"import {_HOOK}; {_HOOK}.install(*{names!a})\n")
         settings = {"project": table, "tool": {"scikit-build": {"wheel": wheel}}}
         files.write(folder / "pyproject.toml", tomli_w.dumps(settings))
         upstream.copy_licences(table, source, folder)
@@ -124,7 +138,8 @@ def make(ctx: Context, checkout: Path) -> State:
     home.mkdir(parents=True, exist_ok=True)
     if earlier := state.read(home):  # it holds no longer, even if this run fails
         earlier.model_copy(update={"key": ""}).save(home)
-    venv, tools = _packages(ctx, wanted), common.build_tools(ctx, interpreter)
+    vllm = Package(described.table["version"], described.table["dependencies"])
+    venv, tools = _packages(ctx, wanted, vllm), common.build_tools(ctx, interpreter)
     _install_hook(ctx, venv, tools, described, sources["vllm"])
     gcc = toolchain.prepare(ctx, plan.platform)
     sync(libraries.portable(ctx, gcc), home / LIBRARIES)
