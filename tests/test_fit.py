@@ -30,7 +30,7 @@ def described(values, **changes):
     config = Section(values)
     layout, packed = replace(layouts.estimate(config), **changes), formats.of(config)
     weights = packed.estimate(layout) if packed else Weights(layout.parameters)
-    return Model(layout, weights, config.dtype)
+    return Model(layout, weights, config.dtype, group=packed.group if packed else 0)
 
 
 def fitted(values, here, overrides=None, **changes):
@@ -88,6 +88,8 @@ def machine(*gib, native=()):
         (AWQ, machine(12), "bfloat16", 1),
         ({}, machine(32, 32, 32), "float32", 2),
         (SMOL, machine(32, 32), "float32", 1),
+        (AWQ, machine(32, 32, 32, 32), "bfloat16", 4),
+        (AWQ | {"intermediate_size": 86 * 128}, machine(32, 32, 32, 32), "bfloat16", 2),
     ],
 )
 def test_the_fastest_that_fits_is_chosen(changes, here, dtype, workers):

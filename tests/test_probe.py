@@ -162,7 +162,8 @@ def test_an_image_has_to_change_the_answer(counts, sees, status):
     def chat(body, _):
         said = str(body["messages"])
         usage = {"prompt_tokens": 9 + counts * said.count("image/png")}
-        return {"choices": [{"logprobs": [hash(said) * sees]}], "usage": usage}
+        logprobs = {"content": [{"logprob": hash(said) * sees}]}
+        return {"choices": [{"logprobs": logprobs}], "usage": usage}
 
     with Server(Path("api"), OneKind) as running:
         running.routes["/v1/chat/completions"] = chat

@@ -32,7 +32,9 @@ class Handler(http.server.BaseHTTPRequestHandler):
         status = int(os.environ.get("STATUS", 200)) if self.path == "/v1/completions" else 404
         self.send_response(status)
         self.end_headers()
-        self.wfile.write(b'{{"choices": [{{"text": "3"}}]}}' if status == 200 else b"engine died")
+        numbers = {{"token_logprobs": [json.loads(os.environ.get("LOGPROB", "-1"))]}}
+        answer = json.dumps({{"choices": [{{"text": "3", "logprobs": numbers}}]}})
+        self.wfile.write(answer.encode() if status == 200 else b"engine died")
     do_GET = do_POST
 
 if given.uds:
@@ -170,3 +172,20 @@ def test_a_tuned_wheel_runs_four_bits_but_not_in_experts(serve):
     assert "url" in serve(SMALL | AWQ)
     refused = serve(CONFIGS["qwen3-30b-a3b"] | AWQ)["error"]
     assert ("GPTQ experts" in refused["message"], "amx_tile" in refused["advice"]) == (True, True)
+
+
+@pytest.mark.parametrize("value", ["NaN", "null", "-Infinity"])
+def test_ready_needs_finite_numbers(serve, monkeypatch, value):
+    monkeypatch.setenv("LOGPROB", value)
+    assert "gives NaN" in serve(SMALL)["error"]["message"]
+
+
+@pytest.mark.parametrize("words", [("--dtype", "auto"), ("--config", "options.yaml")])
+def test_the_dtype_that_was_sized_is_the_one_that_runs(serve, words):
+    Path("options.yaml").write_text("dtype: auto")
+    assert f"--dtype={serve(SMALL, '--', *words)['fit']['dtype']}" == started()["words"][-1]
+
+
+def test_a_shortened_option_of_vllms_counts_too(serve):
+    found = serve(SMALL, "--", "--dty", "bfloat16", "--tensor-parallel", "2")["fit"]
+    assert (found["dtype"], found["tensor_parallel_size"]) == ("bfloat16", 2)

@@ -37,8 +37,9 @@ class KeyGuard:
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
         if scope["type"] == "lifespan" or _is_allowed(scope):
-            return await self._app(scope, receive, send)
+            await self._app(scope, receive, send)
+            return
         kind = "websocket.http" if scope["type"] == "websocket" else "http"
         headers = [(b"content-type", b"application/json"), (b"www-authenticate", b"Bearer")]
         await send({"type": f"{kind}.response.start", "status": 401, "headers": headers})
-        return await send({"type": f"{kind}.response.body", "body": b'{"error":"Unauthorized"}'})
+        await send({"type": f"{kind}.response.body", "body": b'{"error":"Unauthorized"}'})

@@ -1,7 +1,8 @@
-"""Models that are only a config.json, and safetensors files that are only a header."""
+"""Models that are only a config.json, and safetensors files that have a header and take no disk."""
 
 import json
 import math
+import os
 from pathlib import Path
 
 import tomli
@@ -30,3 +31,4 @@ def header(path, tensors):
     text = json.dumps(rows).encode()
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(len(text).to_bytes(8, "little") + text)
+    os.truncate(path, 8 + len(text) + end)

@@ -12,6 +12,7 @@ from vllm_forge.errors import HostError, RequestError
 from vllm_forge.host.resources import GIB
 from vllm_forge.serving import ask_vllm, hubs, installation, launch
 from vllm_forge.serving.assessment import Assessment
+from vllm_forge.serving.checkpoint import Checkpoint
 from vllm_forge.serving.config import UnknownShape
 from vllm_forge.serving.fit import choose
 from vllm_forge.serving.installation import Installation
@@ -43,7 +44,7 @@ def assess(
     here = machine(ctx, installed.record if installed else None)
     chosen = launch.overrides(ctx, given, here)
 
-    def ask(dtype: str) -> ask_vllm.Answer:
+    def ask(place: hubs.Place, stored: Checkpoint, dtype: str) -> ask_vllm.Answer:
         assert installed is not None
         backend, env = backends.for_result(installed.record), launch.environment(ctx, installed)
         try:
@@ -51,10 +52,8 @@ def assess(
             env = backend.server_environment(ctx, installed.venv, (), env)
         except HostError as error:
             return ask_vllm.Answer(unknown=error.message)
-        words = (
-            [f"--dtype={dtype}", "--enforce-eager"] if not chosen.compiles else [f"--dtype={dtype}"]
-        )
-        return ask_vllm.ask(ctx, installed, env, place, [*words, *further])
+        words = [*([] if chosen.compiles else ["--enforce-eager"]), *further, f"--dtype={dtype}"]
+        return ask_vllm.ask(ctx, installed, env, place, stored, words)
 
     return Assessment(ctx, place, here, installed, ask, chosen.dtype, launch.features(given))
 

@@ -112,10 +112,13 @@ def serve(ctx: Context, name: str, further: Sequence[str]) -> Iterator[dict[str,
 
     # No log of ours: a server's would grow without end, and `further` may hold a key.
     nowhere = process.Log(Path(os.devnull))
+    if given.dtype == "auto":  # vLLM would choose by other rules than those that sized the memory
+        further = [*further, f"--dtype={sized.options['dtype']}"]
     with process.start([*argv, *further], nowhere, env=env, on_line=relay) as child:
         while not listening.wait(0.2) and child.process.poll() is None:
             pass
         if listening.is_set():
+            judged.check_download()
             key = (given.api_key or [env.get("VLLM_API_KEY")])[0]
             failure = first_request.send(ctx, url, key, given, served, sized.kind)
             if not failure:

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from vllm_forge import process
 from vllm_forge.context import Context, explain
+from vllm_forge.serving.checkpoint import Checkpoint
 from vllm_forge.serving.hubs import Place
 from vllm_forge.serving.installation import Installation
 from vllm_forge.serving.model import Layout
@@ -27,6 +28,8 @@ class Answer:
     """Why there is no layout."""
     refusal: str | None = None
     """Why vLLM would not start."""
+    missing: Sequence[str] = ()
+    """The parameters that the checkpoint has no values for."""
 
 
 class _NotKept(Exception):
@@ -37,8 +40,9 @@ def _read(folder: Path) -> Answer:
     found = json.loads((folder / _ANSWER).read_bytes())
     layout = Layout(**found["layout"]) if "layout" in found else None
     refusal = found.get("refusal")
-    # The script runs no remote code, so it cannot say what vLLM does with that code.
-    return Answer(layout, found.get("unknown"), None if "remote_code" in str(refusal) else refusal)
+    if "remote_code" in str(refusal):  # the script runs none, so it cannot say what that code does
+        refusal = None
+    return Answer(layout, found.get("unknown"), refusal, found.get("missing", ()))
 
 
 def _state(path: Path) -> list[object]:
@@ -52,12 +56,17 @@ def ask(
     installed: Installation,
     env: Mapping[str, str],
     place: Place,
+    stored: Checkpoint,
     words: Sequence[str],
 ) -> Answer:
     """`words` are options of `vllm serve`. A whole answer is kept in the cache."""
+    tensors = {name: [each.dtype, each.shape] for name, each in stored.tensors.items()}
+    files = [] if tensors else stored.files
+    held = json.dumps({"tensors": tensors, "files": list(map(str, files))}, sort_keys=True)
 
     def make(folder: Path) -> None:
         ctx.reporter.note("asking vLLM for the model's shapes")
+        (folder / _ANSWER).write_text(held, encoding="utf-8")
         argv: process.Argv = [installed.venv.python, _SCRIPT, folder / _ANSWER]
         nowhere = process.Log(Path(os.devnull))  # `words` may hold a key
         child = process.run(
@@ -75,7 +84,7 @@ def ask(
     model = sorted(map(_state, folder.glob("**/*.json"))) if place.hub != "huggingface" else []
     packages = sorted(_state(record) for record in site.glob("*.dist-info"))
     variables = {k: v for k, v in env.items() if k.startswith(("VLLM_", "FORGE_CPU"))}
-    named = [_state(Path(word.rpartition("=")[2])) for word in words]
+    named = [held, *map(_state, [*files, *(Path(word.rpartition("=")[2]) for word in words)])]
     inputs = [site, packages, folder, model, list(words), named, variables, sorted(ctx.host.flags)]
     try:
         return _read(ctx.store.entry("models", inputs, make))

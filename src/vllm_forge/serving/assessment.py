@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from vllm_forge.context import Context
+from vllm_forge.errors import RequestError
 from vllm_forge.serving import config, formats, layouts, support
 from vllm_forge.serving.ask_vllm import Answer
+from vllm_forge.serving.checkpoint import Checkpoint
 from vllm_forge.serving.config import Section, UnknownShape
 from vllm_forge.serving.formats import Format
 from vllm_forge.serving.hubs import Place
@@ -28,7 +30,7 @@ class Assessment:
     place: Place
     machine: Machine
     installed: Installation | None
-    ask: Callable[[str], Answer]
+    ask: Callable[[Place, Checkpoint, str], Answer]
     """Asks the installed vLLM about the model in this dtype."""
     dtype: str | None = None
     """The one that the user chose."""
@@ -44,6 +46,10 @@ class Assessment:
         modelslim = self.place.modelslim
         return formats.of(self.config, config.read(modelslim) if modelslim else None)
 
+    @cached_property
+    def checkpoint(self) -> Checkpoint:
+        return self.place.checkpoint(self.ctx)
+
     def _by_table(self, *kind: str) -> Support:
         def add_extra(name: str) -> str | None:
             if self.installed:
@@ -58,9 +64,20 @@ class Assessment:
         usable = self._by_table().dtypes
         # Sizes scale from any dtype, and most kernels take bfloat16.
         usual = "bfloat16" if "bfloat16" in usable else usable[0]
-        return (
-            self.ask(self.dtype if self.dtype in usable else usual) if self.installed else Answer()
-        )
+        dtype, stored = self.dtype if self.dtype in usable else usual, self.checkpoint
+        answer = self.ask(self.place, stored, dtype) if self.installed else Answer()
+        if absent := answer.missing:
+            more = f", and for {len(absent) - 1} more of its parameters" if absent[1:] else ""
+            raise RequestError(
+                f"{self.place.name} has no weights for {absent[0]}{more}.",
+                "Download the whole model again, and check that config.json belongs to it.",
+            )
+        return answer
+
+    def check_download(self) -> None:
+        """Raises unless the weights that vLLM has just got from a hub are whole."""
+        if self.place.hub != "folder" and not (self.checkpoint.tensors or self.checkpoint.files):
+            _ = replace(self, place=replace(self.place, hub="folder"))._answer
 
     @cached_property
     def support(self) -> Support:
@@ -86,7 +103,7 @@ class Assessment:
     @cached_property
     def stored(self) -> Weights | None:
         """As the checkpoint gives them."""
-        return self.place.checkpoint(self.ctx).weights(self.config, bool(self.format))
+        return self.checkpoint.weights(self.config, bool(self.format))
 
     @cached_property
     def model(self) -> Model:
@@ -98,4 +115,5 @@ class Assessment:
         elif not (estimated or weights.packed_bytes):
             # A checkpoint may hold more than vLLM loads, such as a head for another task.
             weights = Weights(min(weights.values, layout.parameters))
-        return Model(layout, weights, self.config.dtype, estimated)
+        group = self.format.group if self.format else 0
+        return Model(layout, weights, self.config.dtype, estimated, group)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 import re
+import zipfile
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,11 +13,11 @@ from pathlib import Path
 from pydantic import BaseModel, NonNegativeInt, TypeAdapter
 
 from vllm_forge.errors import RequestError
-from vllm_forge.serving import config
+from vllm_forge.serving import config, weight_files
 from vllm_forge.serving.config import BYTES, Section
 from vllm_forge.serving.model import Weights
+from vllm_forge.serving.weight_files import DOWNLOAD_AGAIN, INDEX
 
-INDEX = "model.safetensors.index.json"
 _MAX_HEADER_BYTES = 100_000_000
 """The format's own limit."""
 _CONVERTED = ("F64", "F32", "F16", "BF16")
@@ -41,6 +42,7 @@ class Checkpoint:
     tensors: Mapping[str, Tensor]
     total_bytes: int = 0
     """From the index, if the files themselves are not there."""
+    files: tuple[Path, ...] = ()
 
     def weights(self, described: Section, is_quantised: bool) -> Weights | None:
         if not self.tensors:
@@ -65,6 +67,8 @@ class Checkpoint:
 
 
 def read_header(path: Path) -> dict[str, Tensor]:
+    """torch's own format has none. A file that is not whole is refused."""
+    cut = RequestError(f"{path} is cut short.", DOWNLOAD_AGAIN)
     with path.open("rb") as file:
         start = file.read(8)
         if start == b"version ":
@@ -72,30 +76,33 @@ def read_header(path: Path) -> dict[str, Tensor]:
                 f"{path} is a pointer of Git LFS, and not the weights.",
                 "Run `git lfs pull` in that folder, or name the model on its hub.",
             )
+        if path.suffix == ".bin":
+            if not start or (start.startswith(b"PK") and not zipfile.is_zipfile(path)):
+                raise cut
+            return {}
         try:
             if (length := int.from_bytes(start, "little")) > _MAX_HEADER_BYTES:
                 raise ValueError
             header = dict(json.loads(file.read(length)))
             header.pop("__metadata__", None)
-            return _HEADER.validate_python(header)
+            tensors = _HEADER.validate_python(header)
         except (TypeError, ValueError, RecursionError) as error:
             message = f"{path} does not start with a safetensors header."
-            raise RequestError(message, "Download the model again.") from error
+            raise RequestError(message, DOWNLOAD_AGAIN) from error
+        if any(file.tell() + t.data_offsets[1] > path.stat().st_size for t in tensors.values()):
+            raise cut
+    return tensors
+
+
+def from_index(folder: Path) -> Checkpoint:
+    index = config.read(folder / INDEX) if (folder / INDEX).is_file() else Section({})
+    stated = (index.part("metadata") or Section({})).values.get("total_size")
+    is_size = type(stated) in (int, float) and 0 < stated < 1 << 60  # type: ignore[operator]
+    return Checkpoint({}, int(stated) if is_size else 0)  # type: ignore[arg-type]
 
 
 def in_folder(folder: Path) -> Checkpoint:
-    """The files that vLLM would load: a folder may hold the same weights under other names too."""
-    total = 0
-    if (folder / INDEX).is_file():
-        index = config.read(folder / INDEX)
-        shards = set(map(str, (index.part("weight_map") or Section({})).values.values()))
-        paths = [folder / name for name in sorted(shards)]
-        stated = (index.part("metadata") or Section({})).values.get("total_size")
-        total = int(stated) if type(stated) in (int, float) and 0 < stated < 1 << 60 else 0  # type: ignore[arg-type, operator]
-    else:
-        paths = sorted(folder.glob("model*.safetensors")) or sorted(
-            folder.glob("[!.]*.safetensors")
-        )
-    if not all(path.is_file() for path in paths):
-        return Checkpoint({}, total)
-    return Checkpoint({k: v for path in paths for k, v in read_header(path).items()}, total)
+    """It has all of the model's files, or none of them."""
+    if not (paths := weight_files.find(folder)):
+        return from_index(folder)
+    return Checkpoint({k: v for p in paths for k, v in read_header(p).items()}, files=tuple(paths))

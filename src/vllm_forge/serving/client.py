@@ -123,11 +123,14 @@ class Client:
         return self.post("chat/completions", messages=messages, max_tokens=2, logprobs=True).json()
 
     def try_once(self, kind: str) -> None:
-        """Raises one of FAILURES unless the server answers a small request of this kind."""
+        """Raises one of FAILURES unless a small request of this kind gives finite numbers."""
+        numbers: list[Any] = []
         if kind == "generation":
-            self.post("completions", prompt="1, 2,", max_tokens=2).json()["choices"][0]["text"]
+            answer = self.post("completions", prompt="1, 2,", max_tokens=2, logprobs=0).json()
+            numbers = answer["choices"][0]["logprobs"]["token_logprobs"]
         elif kind == "vision":
-            self.look((255, 0, 0))["choices"][0]["message"]
+            tokens = self.look((255, 0, 0))["choices"][0]["logprobs"]["content"]
+            numbers = [token["logprob"] for token in tokens]
         elif kind == "speech":
             self.transcribe()
         else:
@@ -136,4 +139,6 @@ class Client:
                 "reranking": self.rerank,
                 "classification": self.classify,
             }
-            asks.get(kind, self.pool)(TEXTS[:1])[0]
+            numbers = asks.get(kind, self.pool)(TEXTS[:1])[0]
+        if not all(each is not None and math.isfinite(each) for each in numbers):
+            raise Mismatch("the model gives NaN or infinity; its weights or its dtype may be wrong")

@@ -92,6 +92,7 @@ def _splits(model: Model, machine: Machine, overrides: Overrides, dtype: str) ->
         if count <= max(1, len(machine.nodes) // (overrides.stages * overrides.replicas))
         and layout.heads % count == 0
         and (layout.kv_heads % count == 0 or count % layout.kv_heads == 0)
+        and not model.splits_a_group(count)
     ]
     gains = not machine.has_own_memory and model.weights.bytes_in(dtype) >= _WORTH_SPLITTING
     yield from reversed(counts) if gains else counts

@@ -18,6 +18,8 @@ class Format:
     bits: float
     """For each quantised parameter, with its share of the scales."""
     parts: tuple[str, ...] = ("attention", "feed_forward", "experts")
+    group: int = 0
+    """How many inputs have the same scale; 0 if all do."""
 
     def estimate(self, layout: Layout) -> Weights:
         packed = sum(layout.matrices.get(part, 0) for part in self.parts)
@@ -56,6 +58,7 @@ def of(config: Section, modelslim: Section | None = None) -> Format | None:
     name = next((known for known in ("awq", "gptq") if known in name), name)
     scales = 20 / weights.number("group_size", default=128) if bits < 8 else 0
     kept = stated.words("modules_to_not_convert", "ignore", "ignored_layers")
+    size = weights.number("group_size", "q_group_size", default=0)
     if any(pattern.endswith(_ATTENTION) for pattern in kept):
-        return Format(name, bits + scales, ("feed_forward", "experts"))
-    return Format(name, bits + scales)
+        return Format(name, bits + scales, ("feed_forward", "experts"), size)
+    return Format(name, bits + scales, group=size)

@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -15,7 +16,7 @@ from typing import Any, Literal, TypeVar
 
 from vllm_forge.context import Context
 from vllm_forge.errors import DownloadError, RequestError
-from vllm_forge.serving import checkpoint
+from vllm_forge.serving import checkpoint, weight_files
 from vllm_forge.serving.checkpoint import Checkpoint, Tensor
 from vllm_forge.serving.formats import MODELSLIM
 from vllm_forge.settings import mirrors
@@ -56,6 +57,10 @@ def _from_hugging_face(ctx: Context, name: str, revision: str | None) -> Path:
         advice = "Accept its terms on its page, and set HF_TOKEN."
         raise DownloadError(f"{name} is a gated model.", advice) from error
     except (errors.RepositoryNotFoundError, errors.RemoteEntryNotFoundError) as error:
+        files = []
+        with suppress(Exception):  # the classes depend on the client's HTTP library
+            files = _hugging_face(ctx).list_repo_files(name, revision=revision)
+        weight_files.refuse_other_things(name, files)
         raise DownloadError(
             f"Hugging Face has no model {name} with a {CONFIG}.",
             "Check the name, and HF_TOKEN if it is private. For ModelScope, add --hub modelscope.",
@@ -144,8 +149,13 @@ class Place:
         return next(self.config.parent.glob(MODELSLIM), None)
 
     def checkpoint(self, ctx: Context) -> Checkpoint:
-        here = checkpoint.in_folder(self.config.parent)
-        if here.tensors or self.hub != "huggingface" or ctx.store.offline:
+        try:
+            here = checkpoint.in_folder(self.config.parent)
+        except weight_files.Incomplete:
+            if self.hub == "folder" or ctx.store.offline:
+                raise
+            here = checkpoint.from_index(self.config.parent)  # the hub's client gets the rest
+        if here.files or self.hub != "huggingface" or ctx.store.offline:
             return here
         ask = partial(_headers_on_hugging_face, ctx, self.name, self.revision)
         there = _in_time(ctx, f"the safetensors headers of {self.name}", ask)
@@ -162,8 +172,15 @@ class Place:
 def locate(ctx: Context, name: str, revision: str | None = None) -> Place:
     """Of a model on a hub, no weights are downloaded."""
     path = Path(os.path.expanduser(name)).absolute()  # noqa: PTH111
-    if (config := path if path.name == CONFIG else path / CONFIG).is_file():
+    config = path if path.name == CONFIG else path / CONFIG
+    names = [each.name for each in config.parent.glob("*")] or [path.name] * path.exists()
+    is_weights = re.compile(r"(?!adapter_model|training_args).*\.(safetensors|bin|pt)").fullmatch
+    if not (config.is_file() and any(map(is_weights, names))):
+        weight_files.refuse_other_things(name, names)
+    if config.is_file():
         return Place(name, "folder", config, None)
+    if config.is_symlink():
+        raise weight_files.dangling(config)
     if path.exists() or not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name, re.ASCII):
         raise RequestError(
             f"{name} is not a model folder: it has no {CONFIG}.",
@@ -178,5 +195,6 @@ def locate(ctx: Context, name: str, revision: str | None = None) -> Place:
         _in_time(ctx, what, lambda: _from_modelscope(ctx, name, revision, _DESCRIPTIONS)) / CONFIG
     )
     if not config.is_file():
+        weight_files.refuse_other_things(name, [each.name for each in config.parent.glob("*")])
         raise DownloadError(f"{name} on ModelScope has no {CONFIG}.", "Check the name.")
     return Place(name, "modelscope", config, revision)

@@ -73,7 +73,7 @@ def _from_file(name: str) -> Iterator[str]:
 
 def theirs(words: Sequence[str]) -> argparse.Namespace:
     """Those of vLLM's own options that bear on ours. `others` holds the rest."""
-    parser = _Theirs(add_help=False, allow_abbrev=False)
+    parser = _Theirs(add_help=False)
     for name in ("--dtype", "--host", "--revision", "--uds", "--ssl-certfile", "--config"):
         parser.add_argument(name)
     for name in ("--gpu-memory-utilization", "--kv-cache-dtype", "--ssl-cert-reqs"):

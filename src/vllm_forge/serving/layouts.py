@@ -5,6 +5,7 @@ The tests compare each with what transformers builds. Any other is refused, not 
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from typing import Any
 
@@ -152,7 +153,10 @@ def estimate(config: Section) -> Layout:
     }
     embedding, tied = hidden * text.number("vocab_size"), text.values.get("tie_word_embeddings")
     others = embedding * (1 if tied else 2) + _tower(config.part("vision_config"))
+    values = heads * text.number("v_head_dim", "head_dim", default=hidden // heads or 1)
+    divided = (values, layers["mlp"] and inner, layers["moe"] and math.gcd(each, shared))
     return Layout(
+        divided_inputs=math.gcd(*divided),
         parameters=sum(matrices.values()) + others + layers["moe"] * hidden * _experts(text),
         kv_values=layers["attention"] * kv_values,
         heads=heads,

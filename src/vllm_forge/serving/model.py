@@ -34,6 +34,8 @@ class Layout:
     """Tokens. The KV cache comes in blocks of this many, and vLLM keeps one for itself."""
     chunked: bool = True
     """Whether a long prompt goes through the model in parts."""
+    divided_inputs: int = 0
+    """The greatest common divisor of the numbers of inputs that workers share out."""
 
 
 @dataclass(frozen=True)
@@ -55,3 +57,10 @@ class Model:
     """That of its checkpoint."""
     estimated: tuple[str, ...] = ()
     """The keys of `fit` that come from our formulas, and not from the checkpoint or from vLLM."""
+    group: int = 0
+    """How many inputs have the same scale, if the weights are quantised in groups."""
+
+    def splits_a_group(self, workers: int) -> bool:
+        return bool(
+            workers > 1 and self.group and self.layout.divided_inputs % (workers * self.group)
+        )

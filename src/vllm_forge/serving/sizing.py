@@ -47,6 +47,11 @@ def _known(judged: Assessment, chosen: Overrides, given: Namespace) -> Sized:
     limit = model.layout.max_context
     if not (given.max_model_len or model.estimated) and (chosen.context or 0) > limit:
         raise RequestError(f"This model allows a context of at most {limit}.", "Lower --context.")
+    if model.splits_a_group(chosen.workers or 1) and not judged.machine.has_own_memory:
+        raise HostError(
+            f"{chosen.workers} workers would split a group of {model.group} quantised inputs.",
+            "Use a smaller --tensor-parallel-size, or weights with smaller groups.",
+        )
     found = fit.choose(model, judged.machine, judged.support.dtypes, chosen)
     # With these options, the weights take less here than they do in the checkpoint.
     shrinks = any(word.startswith(("--quantization", "-q", "--nnodes")) for word in given.others)

@@ -1,15 +1,19 @@
 """Have vLLM build a model on the meta device, and write down its shapes. No weight is read.
 
-The arguments are the file for the answer, and then those of `vllm serve`. The answer has `layout`,
-or `unknown` with the reason. It has `refusal` if vLLM would not start with these arguments.
+The arguments are a file, and then those of `vllm serve`. The file describes the checkpoint, and is
+replaced with the answer. That has `layout`, or `unknown` with the reason. It has `refusal` if vLLM
+would not start with these arguments, and `missing` for the parameters that the checkpoint lacks.
 """
 
 import copy
 import json
+import math
 import os
 import re
+import runpy
 import sys
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +27,7 @@ from vllm import distributed
 from vllm.config import get_layers_from_vllm_config, set_current_vllm_config
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
-from vllm.model_executor.layers.linear import LinearBase
+from vllm.model_executor.layers.linear import LinearBase, RowParallelLinear
 from vllm.model_executor.model_loader.utils import initialize_model
 from vllm.model_executor.models import registry
 from vllm.platforms import current_platform
@@ -170,6 +174,9 @@ def layout(config: Any, model: Any) -> dict[str, Any]:
     inner = getattr(text, "moe_intermediate_size", None) or getattr(text, "intermediate_size", 0)
     widths = [module.output_size for module in linear]
     widths += [2 * experts * inner] if type(experts) is type(inner) is int else []
+    named = ((n, m) for n, m in model.named_modules() if not TOWER.search(n))
+    divided = [module.input_size for _, module in named if isinstance(module, RowParallelLinear)]
+    divided += [inner] if experts and type(inner) is int else []
     tied = settings.runner_type == "generate" and getattr(text, "tie_word_embeddings", False)
     return cache(config) | {
         "kind": kind(config, model),
@@ -179,9 +186,17 @@ def layout(config: Any, model: Any) -> dict[str, Any]:
         "heads": settings.get_num_attention_heads(parallel) or 1,
         "kv_heads": settings.get_num_kv_heads(parallel) or 1,
         "widest": max(widths, default=hidden) * 3 // 2 + 4 * hidden,
+        "divided_inputs": math.gcd(*divided),
         "max_context": settings.max_model_len,
         "chunked": bool(config.scheduler_config.enable_chunked_prefill),
     }
+
+
+def missing(config: Any, model: Any) -> list[str]:
+    with suppress(Exception), set_current_vllm_config(config):  # a loader may need real values
+        find = runpy.run_path(str(Path(__file__).with_name("forge_weights.py")))["missing"]
+        return list(find(config, model, json.loads(ANSWER.read_bytes())))
+    return []
 
 
 def describe(words: list[str]) -> dict[str, Any]:
@@ -211,14 +226,17 @@ def describe(words: list[str]) -> dict[str, Any]:
     plain = {"quantization": None, "hf_overrides": unquantised} if is_quantised else {}
     try:
         config = configure(options, **whole, **plain)
-        answer["layout"] = layout(config, build(config))
+        answer["layout"] = layout(config, model := build(config))
+        if not is_quantised:
+            answer["missing"] = missing(config, model)
     except Exception as error:
         answer["unknown"] = reason(error)
         if is_certain(error) and (isinstance(error, Refusal) or not is_quantised):
             answer.setdefault("refusal", reason(error))
     if is_quantised and answer.keys() == {"layout"}:
         try:
-            build(configure(options, **whole))
+            config = configure(options, **whole)
+            answer["missing"] = missing(config, build(config))
         except Exception as error:
             if is_certain(error):
                 answer["refusal"] = reason(error)
