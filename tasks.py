@@ -1,7 +1,7 @@
 """invoke's entry point: the same tasks as the installed `vllm-forge` command."""
 
 try:
-    from vllm_forge.cli.program import checked_tasks
+    from vllm_forge.cli.program import run
 except ModuleNotFoundError as missing:
     import sys
 
@@ -12,4 +12,6 @@ except ModuleNotFoundError as missing:
     )
     sys.exit(3)
 
-namespace = checked_tasks()
+# invoke loads this file before it reads a task's options. Left to itself it exits 1 on a mistake,
+# takes a stray word for another task, and accepts `--dry` without obeying it.
+run("invoke")

@@ -23,7 +23,7 @@ _SHELL_TOOLS = ("cat", "git", "sh", "uname")
 
 def _environment(ctx: Context, job: CpuJob, folder: Path) -> uv.Venv:
     """vLLM's dependencies and the build tools, in the versions that our own build has."""
-    interpreter = python.provide(ctx, job.inputs.python)
+    interpreter = python.provide(ctx, job.plan.interpreter)
     lock = job.environment(job.patch(job.fetch())).lock
     venv = uv.create(ctx, interpreter, folder)
     uv.install_lock(ctx, venv.python, lock, "vLLM's dependencies")
@@ -44,7 +44,7 @@ def build(
     folder.mkdir(parents=True)
     venv, source = _environment(ctx, job, folder / "venv"), folder / "source"
     archive.unpack(job.fetch()["vllm"].path, source)
-    gcc = toolchain.prepare(ctx, job.inputs.plan.platform)
+    gcc = toolchain.prepare(ctx, job.plan.platform)
     # libnuma alone: the toolchain's oneDNN must not stand in for the one that upstream builds.
     (folder / "numa").mkdir()
     for file in (*gcc.libraries.glob("include/numa*.h"), *gcc.libraries.glob("lib/libnuma.so*")):

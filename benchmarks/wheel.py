@@ -10,8 +10,9 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from vllm_forge import network, settings
-from vllm_forge.backends.cpu import checks, schema
-from vllm_forge.backends.cpu.audit import held_variants
+from vllm_forge.backends.cpu import schema
+from vllm_forge.backends.cpu.checks import running
+from vllm_forge.backends.cpu.checks.audit import held_variants
 from vllm_forge.cli.terminal import Plain
 from vllm_forge.context import Context, Failure
 from vllm_forge.envs import python, toolchain
@@ -31,7 +32,7 @@ def sandboxes(ctx: Context, stack: ExitStack, ours: Path, files: Sequence[Path])
     interpreter = python.provide(ctx, python.choose(ctx, [record.requires.python]))
     wheels = [open_wheel(file) for file in files]
     lock = (ours / result.LOCK_NAME).read_text(encoding="utf-8")
-    scope = checks.scope(ctx, target.platform, held_variants(wheels[0], target))
+    scope = running.scope(ctx, target.platform, held_variants(wheels[0], target))
     shared = environment.prepare(ctx, target.platform, scope, interpreter, lock)
     assert shared is not None
     return [stack.enter_context(sandbox.install(ctx, shared, [wheel])) for wheel in wheels]

@@ -1,11 +1,16 @@
 import dataclasses
 import functools
+import io
 import os
 import shutil
+import signal
 import subprocess
 import sys
+from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
+from unittest import mock
 
+import invoke
 import pytest
 from hypothesis import settings as hypothesis_settings
 from support import installs, results, tiny_vllm
@@ -14,10 +19,11 @@ from support.loopback import Server
 from support.sources import FILES, PIN
 from support.wheels import library
 
-from vllm_forge import pipeline, settings
+from vllm_forge import pipeline, redaction, settings
 from vllm_forge.backends.cpu import request
 from vllm_forge.backends.cpu.job import CpuJob
 from vllm_forge.backends.cpu.schema import Steering
+from vllm_forge.cli import program
 from vllm_forge.cli.terminal import Plain
 from vllm_forge.context import Context
 from vllm_forge.envs import toolchain as toolchains
@@ -38,6 +44,14 @@ MIRRORS = {
 
 hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis_settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        marks = {mark.name for mark in item.iter_markers()}
+        if "toolchain" in marks and "quick" not in marks:
+            item.add_marker("slow")
 
 
 @pytest.fixture(autouse=True)
@@ -208,16 +222,44 @@ def runner(*command):
     return run
 
 
+def in_this_process(main, *command):
+    """Much quicker than `runner`. Its `command` is for a test that needs a real process."""
+
+    def run(*words):
+        argv, out, err = list(map(str, (*command, *words))), io.StringIO(), io.StringIO()
+        with (
+            redirect_stdout(out),
+            redirect_stderr(err),
+            mock.patch.multiple(sys, argv=argv, dont_write_bytecode=sys.dont_write_bytecode),
+            mock.patch.object(signal, "signal"),
+            mock.patch.object(redaction, "_known", frozenset()),
+            mock.patch.object(catalog, "_bundled_locks", None),
+            pytest.raises(SystemExit) as ended,
+        ):
+            main()
+        return subprocess.CompletedProcess(argv, ended.value.code, out.getvalue(), err.getvalue())
+
+    run.command = command
+    return run
+
+
 @pytest.fixture
 def forge():
-    return runner(Path(sys.executable).with_name("vllm-forge"))
+    return in_this_process(program.main, Path(sys.executable).with_name("vllm-forge"))
+
+
+@pytest.fixture
+def forge_process(forge):
+    """For a hub's client, which reads its variables only when it is imported."""
+    return runner(*forge.command)
 
 
 @pytest.fixture(params=["vllm-forge", "invoke"])
 def either(request, forge):
     """Each of the two entry points."""
     if request.param == "invoke":
-        return runner(Path(sys.executable).with_name("invoke"), "--search-root", ROOT)
+        command = Path(sys.executable).with_name("invoke"), "--search-root", ROOT
+        return in_this_process(invoke.Program().run, *command)
     return forge
 
 

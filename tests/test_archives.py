@@ -53,7 +53,7 @@ BAD = {
     "gzip length": (flipped(GZ, -2), "Incorrect length"),
     "gzip without its end": (GZ[:-8], DAMAGED),
     "gzip cut early": (GZ[:30], DAMAGED),
-    "gzip of no tar": (gzip.compress(b"text" * 500), "not a tar archive"),
+    "gzip of no tar": (gzip.compress(b"text" * 500), "not a tar or zip archive"),
     "bz2 without its end": (bz2.compress(TAR + bytes(1 << 20))[:-4], DAMAGED),
     "xz without its end": (lzma.compress(TAR)[:-4], DAMAGED),
     "tar cut between files": (TAR[:3072], "ends a tar archive is missing"),
@@ -62,11 +62,11 @@ BAD = {
     "two tars in one": (TAR * 2, "more data after"),
     "zip checksum": (zip_bytes(CRC=1), "Bad CRC-32"),
     "zip cut": (zip_bytes()[:-30], DAMAGED),
-    "zip encrypted": (zip_bytes(flag_bits=1), "setup.py in it is encrypted"),
-    "zip Deflate64": (zip_bytes(compress_type=9), "Deflate64"),
+    "zip encrypted": (zip_bytes(flag_bits=1), "setup.py.* is encrypted"),
+    "zip Deflate64": (zip_bytes(compress_type=9), "method is not supported"),
     "zip with a file for a folder": (zip_bytes(FILES | {"setup.py/a": ""}), "Not a directory"),
     "zip with a long name": (zip_bytes({"a" * 300: ""}), "name too long"),
-    "zstd": (b"\x28\xb5\x2f\xfd" + bytes(20), "Zstandard"),
+    "zstd": (b"\x28\xb5\x2f\xfd" + bytes(20), "not a tar or zip archive"),
 }
 
 
@@ -79,6 +79,7 @@ def test_a_bad_archive_is_refused_with_its_cause(taken, case):
 
 
 @pytest.mark.parametrize("kind", ["gz", "bz2", "xz", "zip", "stored zip"])
+@pytest.mark.slow
 def test_any_cut_or_changed_byte_gives_the_whole_source_or_a_refusal(tmp_path, kind):
     methods = {"zip": zipfile.ZIP_DEFLATED, "stored zip": zipfile.ZIP_STORED}
     data = zip_bytes(method=methods[kind]) if kind in methods else COMPRESSORS[kind](TAR)

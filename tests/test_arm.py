@@ -10,9 +10,10 @@ import pytest
 from support import tiny_vllm
 from support.wheels import library, make_wheel, repack
 
-from vllm_forge.backends.cpu import additions, recipe, request
+from vllm_forge.backends.cpu import recipe, request
 from vllm_forge.backends.cpu import schema as cpu
-from vllm_forge.backends.cpu.audit import VARIANTS_FILE, CpuAudit
+from vllm_forge.backends.cpu.checks.audit import VARIANTS_FILE, CpuAudit
+from vllm_forge.backends.cpu.compile import source_changes
 from vllm_forge.envs import emulator, python, uv
 from vllm_forge.errors import BuildError
 from vllm_forge.wheels import elf
@@ -62,7 +63,7 @@ def test_the_variant_decides_the_flags(build, isa, march):
 
 def test_a_wheel_that_holds_another_variant_than_its_version_says(build, tmp_path):
     folder, _ = build(target=ARM.name, isa="armv82", onednn="none")
-    other = {VARIANTS_FILE: additions.variants_json(ARM, ARM.variants[-1:])}
+    other = {VARIANTS_FILE: source_changes.variants_json(ARM, ARM.variants[-1:])}
     found = failures(
         repack(next(folder.glob("*.whl")), tmp_path, lambda files: files.update(other))
     )
@@ -146,7 +147,7 @@ def test_a_library_that_does_not_compile_is_named(build, tmp_path):
     ],
 )
 def test_the_loader_asks_the_cpu(emulated, tmp_path, variant, cpu, said):
-    held = additions.variants_json(ARM, [ARM.variants[variant]])
+    held = source_changes.variants_json(ARM, [ARM.variants[variant]])
     tiny_vllm.write(tmp_path, {"torch.py": "", "_C.abi3.so": "", "_cpu_variant.json": held})
     shutil.copy(recipe.FOLDER / "python/_cpu_variant.py", tmp_path)
     done = emulated(cpu, "import _cpu_variant as v; print('chose', v.NAME, sorted(v.FEATURES))")
@@ -167,7 +168,9 @@ def test_the_loader_takes_the_library_for_the_length_of_the_vectors(
 ):
     held = ARM.all_variants[-3:]
     files = {f"{each.module}.abi3.so": "" for each in held} | {"torch.py": ""}
-    tiny_vllm.write(tmp_path, files | {"_cpu_variant.json": additions.variants_json(ARM, held)})
+    tiny_vllm.write(
+        tmp_path, files | {"_cpu_variant.json": source_changes.variants_json(ARM, held)}
+    )
     shutil.copy(recipe.FOLDER / "python/_cpu_variant.py", tmp_path)
     assert emulated(cpu, "import _cpu_variant as v; print(v.NAME)").stdout == f"{chosen}\n"
 

@@ -11,14 +11,15 @@ from support import cann as stand_in
 from support.cann import ARCH
 
 from vllm_forge import process
-from vllm_forge.backends.ascend import cann, npus, published, stacks
 from vllm_forge.backends.ascend import schema as ascend
 from vllm_forge.backends.ascend.backend import BACKEND
-from vllm_forge.backends.ascend.host import Device
+from vllm_forge.backends.ascend.host import cann, npus
+from vllm_forge.backends.ascend.host.hardware import Device
+from vllm_forge.backends.ascend.releases import published, stacks
 from vllm_forge.envs import uv
 from vllm_forge.errors import HostError
+from vllm_forge.installing.installation import Installation
 from vllm_forge.serving import launch
-from vllm_forge.serving.installation import Installation
 
 A2 = ("--target", "ascend-910b")
 OTHER_ARCH = "aarch64" if ARCH == "x86_64" else "x86_64"

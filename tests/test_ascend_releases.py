@@ -12,17 +12,9 @@ from packaging.version import Version
 from support import cann as stand_in
 from support import huawei
 
-from vllm_forge.backends.ascend import (
-    audit,
-    dockerfile,
-    lock,
-    picking,
-    pins,
-    plugin,
-    published,
-    recipe,
-    request,
-)
+from vllm_forge.backends.ascend import lock, recipe, request
+from vllm_forge.backends.ascend.checks import audit
+from vllm_forge.backends.ascend.releases import default_stack, dockerfile, pins, plugin, published
 from vllm_forge.backends.ascend.schema import AscendRelease
 from vllm_forge.envs import python, uv
 from vllm_forge.matrix import catalog
@@ -63,7 +55,7 @@ def shared(ascend_cache, monkeypatch):
 def test_a_release_is_read_as_upstreams_table_has_it(context, shared, version):
     ctx = context(target="ascend-910b", plugin=version)
     stack = plugin.identify(
-        ctx, picking.pick(ctx, request.from_settings(ctx.settings, ctx.host))
+        ctx, default_stack.pick(ctx, request.from_settings(ctx.settings, ctx.host))
     ).stack
     assert (stack.vllm, stack.cann, stack.torch_npu) == TABLE[version]
     assert all(
@@ -152,7 +144,7 @@ def test_a_torch_npu_that_aborts_beside_a_cuda_torch_needs_the_cpu_build(context
         "-torch-npu==2.10.0.post4\n+torch-npu==2.10.0.post7\n torchvision==0.25.0\n"
     )
     ctx = context(target="ascend-310p", vllm="0.30.0", plugin_patch=["p.patch"])
-    asked = picking.pick(ctx, request.from_settings(ctx.settings, ctx.host))
+    asked = default_stack.pick(ctx, request.from_settings(ctx.settings, ctx.host))
     platform = catalog.platforms()["x86_64"].with_lock_for("2.34")
     interpreter = python.provide(ctx, python.choose(ctx, ["3.12"]))
     made = lock.without_building(ctx, asked, plugin.identify(ctx, asked), platform, interpreter)[0]

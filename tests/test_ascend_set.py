@@ -17,8 +17,9 @@ from support.wheels import make_wheel, repack, write_wheel
 from test_ascend_source import own_deps
 
 from vllm_forge import pipeline
-from vllm_forge.backends.ascend import audit, kernels
 from vllm_forge.backends.ascend import schema as ascend
+from vllm_forge.backends.ascend.checks import audit
+from vllm_forge.backends.ascend.compile import kernels
 from vllm_forge.commands.build import open_job
 from vllm_forge.envs import uv
 from vllm_forge.errors import CheckError

@@ -20,8 +20,10 @@ from uv import find_uv_bin
 
 from vllm_forge import process
 from vllm_forge.backends import common
-from vllm_forge.backends.ascend import compile_cache, kernels, pins, plugin, recipe, request
+from vllm_forge.backends.ascend import recipe, request
 from vllm_forge.backends.ascend import schema as ascend
+from vllm_forge.backends.ascend.compile import compile_cache, kernels
+from vllm_forge.backends.ascend.releases import pins, plugin
 from vllm_forge.commands.build import open_job
 from vllm_forge.envs import python, uv
 from vllm_forge.errors import BuildError, RequestError

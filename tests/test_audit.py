@@ -7,7 +7,7 @@ import pytest
 from support.wheels import TAG, library, make_wheel
 
 from vllm_forge.backends.cpu import schema as cpu
-from vllm_forge.backends.cpu.audit import CpuAudit
+from vllm_forge.backends.cpu.checks.audit import CpuAudit
 from vllm_forge.wheels.wheel import open_wheel
 
 pytestmark = pytest.mark.toolchain

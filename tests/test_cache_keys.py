@@ -10,7 +10,7 @@ import pytest
 from conftest import ROOT, runner
 from support.runs import KERNEL, Project
 
-from vllm_forge.backends.ascend import kernels
+from vllm_forge.backends.ascend.compile import kernels
 from vllm_forge.backends.cpu import build as cpu_build
 from vllm_forge.errors import CheckError
 from vllm_forge.sources import patches, tree

@@ -13,7 +13,7 @@ from support import models, tiny_vllm
 from support.models import AWQ, SMALL
 
 from vllm_forge.errors import RequestError
-from vllm_forge.serving import checkpoint, weight_files
+from vllm_forge.models import checkpoint, weight_files
 
 EMBEDDING = {"model.embed_tokens.weight": ("BF16", 100, 10)}
 

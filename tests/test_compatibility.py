@@ -14,7 +14,8 @@ from support import tiny_vllm
 from vllm_forge.cli import tasks
 from vllm_forge.settings import Settings, flag
 
-RELEASED = ["0e5f9f7"]
+pytestmark = pytest.mark.slow
+RELEASED = ["0e5f9f7", "31fc37d"]
 OLD = ("--vllm", "0.35.0")
 
 
@@ -28,7 +29,7 @@ def released(request, tmp_path_factory):
     subprocess.run(["tar", "-xf", "all.tar"], cwd=folder, check=True)
     return runner(
         "env",
-        "--unset=VLLM_FORGE_ASCEND_INDEX",
+        *["--unset=VLLM_FORGE_ASCEND_INDEX"] * (request.param == "0e5f9f7"),  # it has no `none`
         f"PYTHONPATH={folder}/src:{folder}/tests",
         sys.executable,
     )
@@ -59,7 +60,7 @@ def test_every_task_flag_and_setting_is_still_there(released):
         assert flags <= set(map(flag, [*tasks.options(task), tasks.TASKS[task].operand or ""]))
     code = "from vllm_forge.settings import Settings; print(Settings().model_dump_json())"
     defaults = answer(released("-c", code))
-    assert defaults.pop("ascend_index") is None  # it is `auto` now, which can only add packages
+    assert defaults.pop("ascend_index") in (None, "auto")  # `auto` can only add packages
     assert defaults.items() <= json.loads(Settings().model_dump_json()).items()
 
 

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from vllm_forge.backends.cpu import definitions
+from vllm_forge.backends.cpu.compile import definitions
 
 HEADER = """
 #include <string>

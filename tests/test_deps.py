@@ -9,7 +9,7 @@ import pytest
 from support.sources import git
 
 from vllm_forge.backends.cpu import request
-from vllm_forge.backends.cpu.inputs import gather
+from vllm_forge.backends.cpu.planning import decide
 from vllm_forge.errors import DownloadError, RequestError
 from vllm_forge.matrix.schema import GitPin, UrlPin
 from vllm_forge.sources import deps
@@ -40,7 +40,7 @@ def work(context, pin):
         asked = request.from_settings(ctx.settings, ctx.host)
         steering = asked.release.targets["cpu-aarch64"].model_copy(update={"deps": {"acl": pin}})
         release = asked.release.model_copy(update={"targets": {"cpu-aarch64": steering}})
-        return gather(ctx, dataclasses.replace(asked, release=release))
+        return decide(ctx, dataclasses.replace(asked, release=release))
 
     return run
 
@@ -62,25 +62,25 @@ def test_a_commit_that_the_repository_lacks(context, pin):
 
 
 def test_auto_builds_from_source_while_it_can_get_it(work):
-    assert work().plan.version == "0.35.0+cpu.armv82"
+    assert work().version == "0.35.0+cpu.armv82"
     assert work.ctx.choices["onednn"] == "source"
     Path("repository").rename("away")
-    assert work().plan.version == "0.35.0+cpu.armv82.nodnnl"
+    assert work().version == "0.35.0+cpu.armv82.nodnnl"
     assert work.ctx.choices["onednn"] == "none"
-    assert work(onednn="source").plan.onednn == "source"
+    assert work(onednn="source").onednn == "source"
     Path("away").rename("repository")
     deps.fetch(work.ctx, work().deps[0])
     shutil.rmtree("repository")
-    assert work().plan.onednn == "source"
+    assert work().onednn == "source"
 
 
 def test_a_source_from_disk_marks_the_version_by_its_content(work):
-    first = work(dep=["acl=repository"]).plan.version
+    first = work(dep=["acl=repository"]).version
     assert first.startswith("0.35.0+cpu.armv82.p")
     shutil.copytree("repository", "a copy", ignore=shutil.ignore_patterns(".git"))
-    assert work(dep=["acl=a copy"]).plan.version == first
+    assert work(dep=["acl=a copy"]).version == first
     Path("a copy", MARKER).write_text("edited")
-    assert work(dep=["acl=a copy"]).plan.version != first
+    assert work(dep=["acl=a copy"]).version != first
 
 
 @pytest.mark.parametrize(("top", "extra"), [("acl-1.0", None), (".", None), ("acl", "._acl")])
@@ -113,5 +113,5 @@ def test_a_pinned_zip_is_checked_by_hash(context, pin, server):
             context(),
             deps.locate(context(), "acl", pinned.model_copy(update={"sha256": "0" * 64}), None),
         )
-    with pytest.raises(RequestError, match="nor a tar or zip"):
+    with pytest.raises(RequestError, match="not a tar or zip"):
         deps.locate(context(), "acl", pin, Path("repository", MARKER))

@@ -33,12 +33,12 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-def test_each_option_has_one_row_with_its_tasks():
-    rows = table("docs/settings.md", "Options")
-    documented = [(*quoted(option), sorted(quoted(tasks))) for option, tasks, _meaning in rows]
-    declared = [(flag(name), sorted(each.tasks.split())) for name, each in FLAGS.items()]
-    assert sorted(documented) == sorted(declared)
-    assert {task for _, tasks in documented for task in tasks} <= TASKS.keys()
+def test_each_option_has_one_row():
+    documented = [
+        name for option, _ in table("docs/settings.md", "Options") for name in quoted(option)
+    ]
+    assert sorted(documented) == sorted(map(flag, FLAGS))
+    assert {task for each in FLAGS.values() for task in each.tasks.split()} <= TASKS.keys()
 
 
 def test_the_readme_lists_every_task():

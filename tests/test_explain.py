@@ -96,7 +96,7 @@ def test_a_line_copied_from_a_web_page():
     assert found.excerpt == "Illegal instruction"
 
 
-@pytest.mark.parametrize("saved", ["plain", "windows", "rotated", "latin-1"])
+@pytest.mark.parametrize("saved", ["plain", "windows", "rotated", "with a NUL", "latin-1"])
 def test_a_log_as_people_save_it(either, saved):
     text = "é 1%\ré 2%\nget http://me:s3cret@host/ [SSL: CERTIFICATE_VERIFY_FAILED]\n"
     Path("日志").write_bytes(
@@ -104,6 +104,7 @@ def test_a_log_as_people_save_it(either, saved):
             "plain": text.encode(),
             "windows": text.replace("\n", "\r\n").encode("utf-8-sig"),
             "rotated": bytes(5000) + text.encode(),
+            "with a NUL": b"a\0" + text.encode(),
             "latin-1": text.encode("latin-1"),
         }[saved]
     )
@@ -116,10 +117,11 @@ def test_a_log_as_people_save_it(either, saved):
 
 
 @pytest.mark.parametrize(
-    "content", ["Bus error".encode("utf-16"), gzip.compress(b"Bus error", mtime=0)]
+    "content",
+    ["a\r\nBus error\r\nb\r\n".encode("utf-16"), gzip.compress(b"Bus error" * 9, mtime=0)],
 )
 def test_what_is_not_text_is_named(forge, content):
     Path("log").write_bytes(content)
     done = forge("explain", "log")
-    assert (done.returncode, "UTF-16" in done.stderr) == (2, True)
+    assert (done.returncode, "compressed or is not UTF-8" in done.stdout) == (0, True)
     assert forge("explain", "absent").returncode == forge("explain", ".").returncode == 2

@@ -10,7 +10,9 @@ from support import installs, models
 from support.installs import PREFIX, SITE
 from support.wheels import make_wheel
 
-from vllm_forge.serving import installation, packages
+from vllm_forge.installing import installation, packages
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture

@@ -14,11 +14,11 @@ from vllm_forge.backends.cpu.host import threads
 from vllm_forge.errors import RequestError
 from vllm_forge.host import numa
 from vllm_forge.host.numa import Node
-from vllm_forge.serving import formats, layouts, support
-from vllm_forge.serving.config import BYTES, Section, UnknownShape
-from vllm_forge.serving.fit import Overrides, choose
-from vllm_forge.serving.machine import Machine
-from vllm_forge.serving.model import Model, Weights
+from vllm_forge.models import formats, layouts, support
+from vllm_forge.models.config import BYTES, Section, UnknownShape
+from vllm_forge.models.fit import Overrides, choose
+from vllm_forge.models.machine import Machine
+from vllm_forge.models.model import Model, Weights
 
 GIB = 1 << 30
 SMOL = LLAMA_8B | {"hidden_size": 576, "num_hidden_layers": 30, "intermediate_size": 1536}
@@ -139,6 +139,7 @@ def test_workers_share_one_node(overrides, bound):
 @given(st.integers(1, 200), st.none() | st.integers(1, 8192))
 def test_what_fits_leaves_memory_free_and_holds_one_request(gib, context):
     found = fitted(LLAMA_8B, machine(gib), Overrides(context=context))
+    assert found.fits or gib < 24
     if found.fits:
         assert found.peak_bytes <= 0.9 * gib * GIB
         assert found.kv_cache_bytes > found.context * found.kv_bytes_per_token
@@ -156,6 +157,8 @@ KEYS = sorted({"layer_types", "rope_scaling", "quantize", *AWQ}.union(*CONFIGS.v
 def test_any_config_gives_sizes_or_a_clear_error(name, changes):
     with suppress(RequestError):
         assert fitted(CONFIGS[name] | changes, machine(8)).weights_bytes > 0
+    unread = {f"x_{key}": value for key, value in changes.items()}
+    assert fitted(LLAMA_8B | unread, machine(8)) == fitted(LLAMA_8B, machine(8))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -189,7 +192,7 @@ def test_an_unknown_layout_gets_only_what_its_checkpoint_says(forge):
     assert all(part in done.stderr for part in ("'jamba'", "2.00 GiB", "Run `install`"))
 
 
-def test_a_model_on_modelscope(forge, server, monkeypatch, tmp_path):
+def test_a_model_on_modelscope(forge_process, server, monkeypatch, tmp_path):
     body = json.dumps(SMOL).encode()
     row = {"Path": "config.json", "Sha256": hashlib.sha256(body).hexdigest(), "Size": len(body)}
     listing = json.dumps({"Data": {"Files": [row]}}).encode()
@@ -200,18 +203,18 @@ def test_a_model_on_modelscope(forge, server, monkeypatch, tmp_path):
     monkeypatch.setenv("MODELSCOPE_DOWNLOAD_INTRA_CLOUD", "false")
     for name in ("MODELSCOPE_CACHE", "MODELSCOPE_HOME"):
         monkeypatch.setenv(name, str(tmp_path / name))
-    done = forge("fit", "a/b", "--hub", "modelscope", "--json")
+    done = forge_process("fit", "a/b", "--hub", "modelscope", "--json")
     assert json.loads(done.stdout)["model_max_context"] == 8192, done.stderr
-    done = forge("fit", "a/absent", "--hub", "modelscope")
+    done = forge_process("fit", "a/absent", "--hub", "modelscope")
     assert (done.returncode, "often differ" in done.stderr) == (4, True), done.stderr
 
 
-def test_a_model_that_hugging_face_does_not_give(forge, server, monkeypatch, tmp_path):
+def test_a_model_that_hugging_face_does_not_give(forge_process, server, monkeypatch, tmp_path):
     monkeypatch.setenv("VLLM_FORGE_MODEL_ENDPOINT", server.url)
     monkeypatch.setenv("HF_HOME", str(tmp_path / "hf"))
-    assert forge("fit", "a/b", "--offline").returncode == 4
+    assert forge_process("fit", "a/b", "--offline").returncode == 4
     assert server.requests == []
-    assert forge("fit", "a/b").returncode == 4
+    assert forge_process("fit", "a/b").returncode == 4
     assert "/a/b/resolve/main/config.json" in [path for path, _ in server.requests]
 
 

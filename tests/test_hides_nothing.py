@@ -16,9 +16,10 @@ from support import tiny_vllm
 from support.listed import NEWEST
 
 from vllm_forge import data
-from vllm_forge.backends.cpu import additions, probes, recipe, request, seen, steps, tuning
 from vllm_forge.backends.cpu import plan as planning
+from vllm_forge.backends.cpu import recipe, request
 from vllm_forge.backends.cpu import schema as cpu
+from vllm_forge.backends.cpu.compile import probes, seen, source_changes, steps, tuning
 from vllm_forge.cli.terminal import Plain
 from vllm_forge.context import Context
 from vllm_forge.matrix import catalog
@@ -213,7 +214,7 @@ def test_a_listed_release_gets_every_shortcut(sources, plan_for, version):
 def test_a_change_to_what_a_step_stands_in_for_is_reported(sources, plan_for, step, file, change):
     plan = plan_for(step=step)
     with changed(sources() / file, change):
-        found = additions.find(plan, sources())
+        found = source_changes.find(plan, sources())
     fitted = plan.without(found.misfits)
     assert file in {**fitted.tuning.left_out, **fitted.left_out}[step]
     assert step not in fitted.tuning.applied
@@ -235,7 +236,7 @@ def test_a_change_to_what_a_step_stands_in_for_is_reported(sources, plan_for, st
 )
 def test_a_change_beside_that_code_costs_no_tuning(sources, plan_for, file, change):
     with changed(sources() / file, change):
-        assert additions.find(plan_for(), sources()).misfits == {}
+        assert source_changes.find(plan_for(), sources()).misfits == {}
 
 
 class Anything(dict):
@@ -274,7 +275,7 @@ def test_a_line_in_a_function_that_we_edit_runs_or_is_reported(sources, plan_for
     files = source.glob(edit.module.replace(".", "/").replace("*", "**/*") + ".py")
     path = next(each for each in files if f"def {name}(" in each.read_text())
     with changed(path, in_python(name)):
-        if step not in additions.find(plan_for(version), source).misfits:
+        if step not in source_changes.find(plan_for(version), source).misfits:
             assert "return" not in edit.first or step == "rotary-heads"
             tree.apply(edits.NamedPatch(step, (edit,)), source)
             assert run_alone(path, name, {"query": tensor(3), "key": tensor(3)}) == 1
@@ -285,8 +286,8 @@ def test_a_fork_with_all_of_these_changes_gets_its_own_code(sources, plan_for, t
     for file, change in (cases[0] for cases in REPORTED.values()):
         (fork / file).write_text(change((fork / file).read_text()))
     own = {f: (fork / f).read_text() for f in (LAYERS, f"{LINEAR}/int8/cpu.py", PLATFORM)}
-    tree.change(fork, tree.series((), plan.steering.patches), additions.Additions(plan), None)
-    fitted = additions.fitted(plan, fork)
+    tree.change(fork, tree.series((), plan.steering.patches), source_changes.CpuChanges(plan), None)
+    fitted = source_changes.fitted(plan, fork)
     assert fitted.tuning.applied == ("fma", "rounding")
     assert fitted.left_out.keys() == REPORTED.keys() - tuning.table().keys() - {"optional-onednn"}
     for file, text in own.items():
@@ -350,7 +351,7 @@ def test_vllms_own_lines_import_the_variant_that_the_wheel_chose(
     better = {"bf16": True, "sve": True, "sve_max_length": 256}
     torch = MagicMock(**{"cpu.get_capabilities": lambda: better})
     monkeypatch.setitem(sys.modules, "torch", torch)
-    rows = additions.variants_json(target, [variant.model_copy(update={"cpu_flags": ()})])
+    rows = source_changes.variants_json(target, [variant.model_copy(update={"cpu_flags": ()})])
     files = {"_cpu_variant.json": rows, f"{variant.module}.abi3.so": ""}
     tiny_vllm.write(tmp_path, files | {PLATFORM: (sources() / PLATFORM).read_text()})
     ours = runpy.run_path(shutil.copy(recipe.FOLDER / "python/_cpu_variant.py", tmp_path))

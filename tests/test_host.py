@@ -3,8 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from vllm_forge.backends import common
-from vllm_forge.backends.cpu import checks
 from vllm_forge.backends.cpu import schema as cpu
+from vllm_forge.backends.cpu.checks import running
 from vllm_forge.errors import CheckError
 from vllm_forge.host import resources
 from vllm_forge.host.cpu import Host, parse_cpuinfo
@@ -83,19 +83,19 @@ def roomy(context, monkeypatch):
 
 def test_small_shared_memory_is_worked_around(roomy, monkeypatch):
     monkeypatch.setattr(resources, "free_shared_memory", lambda: 64 * MIB)
-    scope = checks.scope(roomy, X86.platform, X86.variants)
+    scope = running.scope(roomy, X86.platform, X86.variants)
     assert scope.small_shared_memory
     assert scope.blocked == {}
 
 
 def test_a_host_limit_blocks_its_level_and_the_later_ones(roomy, monkeypatch):
-    scope = checks.scope(roomy, X86.platform, X86.variants[1:])
+    scope = running.scope(roomy, X86.platform, X86.variants[1:])
     assert list(scope.blocked) == ["generate", "serve"]
     with pytest.raises(CheckError, match="this CPU lacks avx512f"):
         levels.refuse_if_out_of_reach(
-            scope, checks.required(roomy, X86, scope, X86.variants[1:], True)
+            scope, running.required(roomy, X86, scope, X86.variants[1:], True)
         )
     monkeypatch.setattr(resources, "free_memory", lambda: 3 * GIB)
-    assert list(checks.scope(roomy, X86.platform, X86.variants).blocked) == ["serve"]
+    assert list(running.scope(roomy, X86.platform, X86.variants).blocked) == ["serve"]
     roomy.host = Host("x86_64", "Haswell", roomy.host.flags, "2.28")
-    assert "glibc 2.31" in checks.scope(roomy, X86.platform, X86.variants).blocked["kernels"]
+    assert "glibc 2.31" in running.scope(roomy, X86.platform, X86.variants).blocked["kernels"]

@@ -9,9 +9,10 @@ import pytest
 from support.wheels import make_wheel
 from uv import find_uv_bin
 
-from vllm_forge import indexes, settings
+from vllm_forge import settings
+from vllm_forge.network import indexes
 from vllm_forge.publishing import pages
-from vllm_forge.publishing.shelves import Entry
+from vllm_forge.publishing.index_contents import Entry
 from vllm_forge.store.digest import file_sha256
 from vllm_forge.wheels import result
 from vllm_forge.wheels.manifest import Manifest

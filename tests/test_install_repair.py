@@ -11,6 +11,8 @@ import pytest
 from support.installs import KERNELS, PREFIX, SITE, add_users_files
 from support.runs import until
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_retry_keeps_what_the_user_has_added(small_result, install, server):
     result = small_result()

@@ -14,7 +14,9 @@ from support.wheels import make_wheel
 from uv import find_uv_bin
 
 from vllm_forge.envs.uv import Venv
-from vllm_forge.serving import ownership
+from vllm_forge.installing import ownership
+
+pytestmark = pytest.mark.slow
 
 
 def held():

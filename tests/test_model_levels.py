@@ -11,8 +11,9 @@ import pytest
 from support import tiny_vllm
 from support.wheels import library, make_wheel
 
-from vllm_forge.backends.cpu import abilities, checks, model_checks, recipe, upstream_checks
+from vllm_forge.backends.cpu import recipe
 from vllm_forge.backends.cpu import schema as cpu
+from vllm_forge.backends.cpu.checks import abilities, model_checks, running, upstream_checks
 from vllm_forge.host import resources
 from vllm_forge.host.cpu import Host
 from vllm_forge.smoke.environment import SCRIPTS
@@ -50,8 +51,8 @@ def roomy(context, monkeypatch):
 
 
 def required(ctx, target=X86):
-    scope = checks.scope(ctx, target.platform, target.variants[:1])
-    return scope, checks.required(ctx, target, scope, target.variants[:1], True)
+    scope = running.scope(ctx, target.platform, target.variants[:1])
+    return scope, running.required(ctx, target, scope, target.variants[:1], True)
 
 
 @pytest.mark.toolchain

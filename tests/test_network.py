@@ -17,13 +17,14 @@ from support.socks import Socks
 from support.wheels import make_wheel
 from test_fit import LLAMA_8B
 
-from vllm_forge import indexes, network, process, settings
+from vllm_forge import network, process, settings
 from vllm_forge.envs import conda, uv
 from vllm_forge.envs.uv import Venv
 from vllm_forge.errors import DownloadError, RequestError
+from vllm_forge.installing.installation import Installation
 from vllm_forge.matrix.schema import CondaLock, CondaPackage
+from vllm_forge.network import indexes
 from vllm_forge.serving import launch
-from vllm_forge.serving.installation import Installation
 from vllm_forge.sources import listing
 from vllm_forge.wheels.manifest import Manifest
 
@@ -213,14 +214,14 @@ def test_xet_does_not_go_around_a_model_mirror(forge, context, hub, monkeypatch,
     ("variable", "scheme"),
     [("all_proxy", "socks5"), ("ALL_PROXY", "socks"), ("VLLM_FORGE_PROXY", "socks5h")],
 )
-def test_the_toolkit_works_through_a_socks_proxy(forge, hub, monkeypatch, variable, scheme):
+def test_the_toolkit_works_through_a_socks_proxy(forge_process, hub, monkeypatch, variable, scheme):
     monkeypatch.setenv("VLLM_FORGE_INDEX_URL", hub.url)
     with Socks(hub) as proxy:
         monkeypatch.setenv(variable, proxy.url.replace("socks5", scheme))
-        done = forge("fit", "a/b")
+        done = forge_process("fit", "a/b")
         assert (done.returncode, set(proxy.requests)) == (0, {hub.server_port}), done.stderr
         proxy.requests.clear()
-        assert "does not have" in forge("env", *X86).stderr
+        assert "does not have" in forge_process("env", *X86).stderr
         assert proxy.requests
 
 

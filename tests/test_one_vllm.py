@@ -12,7 +12,7 @@ from support.wheels import make_wheel
 
 from vllm_forge.backends.ascend import lock as ascend_lock
 from vllm_forge.backends.ascend import schema as ascend
-from vllm_forge.backends.ascend.plugin import Plugin
+from vllm_forge.backends.ascend.releases.plugin import Plugin
 from vllm_forge.envs import extras, runtime, uv
 from vllm_forge.envs.own_wheels import OwnWheel
 from vllm_forge.envs.python import Python

@@ -5,7 +5,7 @@ import re
 import pytest
 from support import tiny_vllm
 
-from vllm_forge.backends.cpu import operator_headers
+from vllm_forge.backends.cpu.compile import operator_headers
 
 OPERATORS = ("gelu", "stack", "var")
 

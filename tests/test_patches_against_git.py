@@ -139,21 +139,25 @@ def agree(result, expected):
 
 
 def check(rng, diff, by_commit, first, last, words):
-    """`by_commit` holds the same changes without messages, which git would read as changes."""
+    """`by_commit` holds the same changes without messages, which git would read as changes.
+
+    Returns whether the diff was applied.
+    """
     write("last", last)
     result = ours(diff, first)
     if "not clear how many" in result:
         assert "--no-prefix" in words or "-ruN" in words
-        return
+        return False
     agree(result, expected := gits(by_commit, first, words))
     if isinstance(result, str):  # git cannot apply all that it writes
         assert expected is None or "-U0" in words
-        return
+        return False
     assert result == state("last")
     saved = b"\xef\xbb\xbf" + diff.replace(b"\n", b"\r\n")
     assert ours(saved if b"\r" in diff else saved.removesuffix(b"\r\n"), first) == result
     shifted = moved(rng, first)
     agree(ours(diff, shifted), gits(by_commit, shifted, words))
+    return True
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -187,8 +191,16 @@ def test_gits_diffs(seed):
             assert trees[0] == trees[-1]
 
 
-@pytest.mark.parametrize("seed", range(10))
-def test_diffs_of_two_folders(seed):
+def test_diffs_of_two_folders(monkeypatch, tmp_path):
+    applied = 0
+    for seed in range(10):
+        (folder := tmp_path / str(seed)).mkdir()
+        monkeypatch.chdir(folder)
+        applied += diff_of_two_folders(seed)
+    assert applied >= 8
+
+
+def diff_of_two_folders(seed):
     rng = random.Random(seed)
     first = changed(rng, {"vllm/keep": ("keep\n", "plain")}, ["add"] * 6)
     kinds = rng.choices(["edit", "edit", "add", "delete", "rename", "swap"], k=rng.randint(1, 4))
@@ -202,9 +214,10 @@ def test_diffs_of_two_folders(seed):
     write(new, last)
     words = ["-ruN", *rng.choice([[], ["-p"]])]
     diff = run("diff", *words, old, new).stdout
-    check(rng, diff, [diff], first, last, words)
+    return check(rng, diff, [diff], first, last, words)
 
 
+@pytest.mark.slow
 def test_moved_hunks_among_repeated_lines():
     rng, applied, refused = random.Random(0), 0, 0
     for _ in range(400):

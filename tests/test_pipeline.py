@@ -16,7 +16,8 @@ from support import tiny_vllm
 from support.runs import KERNEL, Project
 from support.wheels import library
 
-from vllm_forge.backends.cpu import libraries, recipe
+from vllm_forge.backends.cpu import recipe
+from vllm_forge.backends.cpu.compile import bundled_libraries
 from vllm_forge.errors import BuildError, CheckError, RequestError
 from vllm_forge.wheels import elf, manifest, result
 from vllm_forge.wheels.checks import Check
@@ -36,6 +37,7 @@ def kernel_patch(statement):
     return patch("csrc/cpu/activation.cpp", "  return 1;", statement)
 
 
+@pytest.mark.quick
 def test_a_result_is_whole(build, forge):
     folder, record = build(isa="all")
     assert folder == Path("dist/cpu-x86/0.35.0+cpu-x86_64").absolute()
@@ -52,7 +54,7 @@ def test_a_result_is_whole(build, forge):
     assert record.variants[0].compiled_with == ("-mf16c", "-mavx2", "-mfma")
     assert {c.name: c.status for c in record.checks}["serve.chat"] == "not_run"
     suite = ElementTree.parse(folder / "junit.xml").find("testsuite")
-    assert int(suite.get("tests")) - int(suite.get("skipped")) == 4
+    assert int(suite.get("tests")) - int(suite.get("skipped")) == 5
 
     wheel = open_wheel(folder / name)
     assert wheel.requirements[0] == "torch==2.14.0"
@@ -191,7 +193,7 @@ extern "C" int trial() {
 def test_a_library_runs_on_our_functions_in_place_of_new_libstdcxx(
     context, warm_cache, toolchain, tmp_path
 ):
-    compat = libraries.portable(context(cache=warm_cache), toolchain) / "libforge_compat.so"
+    compat = bundled_libraries.portable(context(cache=warm_cache), toolchain) / "libforge_compat.so"
     path = library(toolchain, tmp_path, THROWS, "-std=c++20", "-fno-inline")
     readelf = [toolchain.tool("readelf"), "-V", path]
     assert "CXXABI_1.3.13" in subprocess.check_output(readelf, text=True)

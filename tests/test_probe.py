@@ -167,7 +167,7 @@ def test_an_image_has_to_change_the_answer(counts, sees, status):
 
     with Server(Path("api"), OneKind) as running:
         running.routes["/v1/chat/completions"] = chat
-        found = Probe(endpoint.parse(running.url, None), "served").check_offered("vision")
+        found = Probe(endpoint.parse(running.url, "key"), "served").check_offered("vision")
     assert [check.status for check in found] == ([status] if status else [])
 
 

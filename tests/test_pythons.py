@@ -9,11 +9,12 @@ from pathlib import Path
 import pytest
 from support.cann import write
 
-from vllm_forge import data, indexes
+from vllm_forge import data
 from vllm_forge.envs import conda, python, uv
 from vllm_forge.errors import HostError
 from vllm_forge.matrix import catalog
 from vllm_forge.matrix.schema import CondaLock
+from vllm_forge.network import indexes
 
 MINOR = "{}.{}".format(*sys.version_info)
 BASE = Path(sys._base_executable).resolve()

@@ -16,7 +16,8 @@ from support.listed import listed_stack
 from support.wheels import repack
 from test_real_wheel import outcome
 
-from vllm_forge.backends.ascend import published, schema
+from vllm_forge.backends.ascend import schema
+from vllm_forge.backends.ascend.releases import published
 from vllm_forge.sources import listing
 from vllm_forge.store.digest import file_sha256
 

@@ -9,8 +9,10 @@ import pytest
 from support import models
 from support.models import ARCHITECTURES, CONFIGS
 
-from vllm_forge.backends.cpu import abilities, schema, tuning
-from vllm_forge.serving import installation
+from vllm_forge.backends.cpu import schema
+from vllm_forge.backends.cpu.checks import abilities
+from vllm_forge.backends.cpu.compile import tuning
+from vllm_forge.installing import installation
 
 pytestmark = [pytest.mark.result, pytest.mark.usefixtures("users_cache")]
 

@@ -8,9 +8,9 @@ import pytest
 from support.wheels import repack
 from test_real_wheel import RESULT, outcome
 
-from vllm_forge.backends.cpu import abilities, checks
 from vllm_forge.backends.cpu import schema as cpu
-from vllm_forge.backends.cpu.audit import held_variants
+from vllm_forge.backends.cpu.checks import abilities, running
+from vllm_forge.backends.cpu.checks.audit import held_variants
 from vllm_forge.envs import python
 from vllm_forge.matrix import catalog
 from vllm_forge.smoke import environment, sandbox
@@ -34,7 +34,7 @@ def level(context, tmp_path):
 
         ctx = context(smoke=name, cases=cases)
         published = origin.released("vllm", catalog.release(manifest.read(RESULT).vllm).source)
-        scope = checks.scope(ctx, X86.platform, X86.variants)
+        scope = running.scope(ctx, X86.platform, X86.variants)
         ready = environment.prepare(
             ctx,
             X86.platform,
@@ -45,7 +45,7 @@ def level(context, tmp_path):
         )
         wheel = open_wheel(repack(next(RESULT.glob("*.whl")), tmp_path, edit))
         with sandbox.install(ctx, ready, [wheel]) as box:
-            done = checks.in_vllm(box, name, scope, wheel, held_variants(wheel, X86)[0])
+            done = running.in_vllm(box, name, scope, wheel, held_variants(wheel, X86)[0])
         return {c.name.rpartition(".")[2]: c for c in done if c.status != "not_run"}
 
     return run

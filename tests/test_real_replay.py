@@ -15,7 +15,9 @@ from support.cann import ARCH
 from support.listed import listed_stack
 from test_ascend_source import own_deps
 
-from vllm_forge.backends.ascend import cann, launcher, published, schema
+from vllm_forge.backends.ascend import schema
+from vllm_forge.backends.ascend.host import cann, launcher
+from vllm_forge.backends.ascend.releases import published
 from vllm_forge.envs.uv import Venv
 from vllm_forge.errors import HostError
 from vllm_forge.sources import listing

@@ -12,9 +12,9 @@ import pytest
 from conftest import REAL_RESULT as RESULT
 from support.wheels import repack
 
-from vllm_forge.backends.ascend.checks import TOLERANCE
-from vllm_forge.backends.cpu import checks
+from vllm_forge.backends.ascend.checks.running import TOLERANCE
 from vllm_forge.backends.cpu import schema as cpu
+from vllm_forge.backends.cpu.checks import running
 from vllm_forge.envs import python
 from vllm_forge.smoke import environment, sandbox, server
 from vllm_forge.wheels.wheel import open_wheel
@@ -150,7 +150,7 @@ def test_the_float16_comparison_that_an_npu_gets(context, tmp_path, change, stat
     # On a CPU, log probabilities need the compiler that this level brings.
     ctx, target = context(smoke="serve"), cpu.targets()["cpu-x86"]
     interpreter = python.provide(ctx, python.choose(ctx, ["3.12"]))
-    scope, lock = checks.scope(ctx, target.platform, target.variants), RESULT / "requirements.lock"
+    scope, lock = running.scope(ctx, target.platform, target.variants), RESULT / "requirements.lock"
     ready = environment.prepare(ctx, target.platform, scope, interpreter, lock.read_text())
     wheel = open_wheel(repack(next(RESULT.glob("*.whl")), tmp_path, edit))
     with sandbox.install(ctx, ready, [wheel]) as box:

@@ -12,7 +12,7 @@ from packaging.version import Version
 
 from vllm_forge.backends.ascend import schema as ascend
 from vllm_forge.backends.cpu import schema as cpu
-from vllm_forge.backends.cpu import seen
+from vllm_forge.backends.cpu.compile import seen
 from vllm_forge.backends.cpu.release import torch_pin
 from vllm_forge.cli import render
 from vllm_forge.commands import matrix

@@ -13,9 +13,11 @@ from support.cann import write
 from support.models import AWQ, CONFIGS, SMALL
 from test_compile_cache import free_port
 
-from vllm_forge.backends.cpu import abilities, schema
+from vllm_forge.backends.cpu import schema
+from vllm_forge.backends.cpu.checks import abilities
 from vllm_forge.host.resources import free_memory
 
+pytestmark = pytest.mark.slow
 AVX2 = schema.targets()["cpu-x86"].variants[0]
 VLLM = f"""#!{sys.executable}
 import argparse, http.server, json, os, socketserver, ssl, sys

@@ -5,8 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from vllm_forge import indexes, settings
+from vllm_forge import settings
 from vllm_forge.errors import RequestError
+from vllm_forge.network import indexes
 
 FILE = Path("vllm-forge.toml")
 

@@ -13,7 +13,7 @@ from vllm_forge.bundles import toolkit
 from vllm_forge.bundles.folder import build_context
 from vllm_forge.bundles.inputs import Inputs
 from vllm_forge.errors import RequestError
-from vllm_forge.publishing import pages, shelves
+from vllm_forge.publishing import index_contents, pages
 from vllm_forge.sources import deps, origin
 from vllm_forge.store.digest import file_sha256, tree_sha256
 from vllm_forge.wheels import result
@@ -28,9 +28,12 @@ def write_outputs(ctx, folder, out):
     own |= {"target": "cpu-x86", "onednn": "prebuilt", "left_out": {}}
     record = Manifest.model_validate_json(STORED.read_bytes()).model_copy(update=own)
     result.publish(ctx.store, folder / out / "cpu-x86/0.35.0", record, [wheel], "")
-    entry, index = shelves.Entry(record, folder / out / "cpu-x86/0.35.0"), folder / "csrc/cpu"
-    shelves.add(index, shelves.Ledger(), [entry])
-    pages.write_all(index, list(shelves.held(index)), None)
+    entry, index = (
+        index_contents.Entry(record, folder / out / "cpu-x86/0.35.0"),
+        folder / "csrc/cpu",
+    )
+    index_contents.add(index, index_contents.Ledger(), [entry])
+    pages.write_all(index, list(index_contents.held(index)), None)
     with build_context(ctx, folder / out / "images/one", "result") as draft:
         (draft / "Containerfile").touch()
         toolkit.wheel(draft / "toolkit")

@@ -10,7 +10,7 @@ from support import tiny_vllm
 from support.runs import Project
 
 from vllm_forge import pipeline
-from vllm_forge.backends.cpu import failures, seen, step_check, steps
+from vllm_forge.backends.cpu.compile import failures, seen, step_check, steps
 from vllm_forge.commands.build import open_job
 
 FIRST, SECOND = "csrc/cpu/block_table.cpp", "csrc/cpu/input_batch.cpp"

@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 from support.wheels import make_wheel
 
-from vllm_forge import indexes
 from vllm_forge.envs import uv
 from vllm_forge.envs.python import Python
 from vllm_forge.errors import DownloadError
+from vllm_forge.network import indexes
 
 PYTHON = Python(Path(sys.executable), platform.python_version())
 

@@ -6,12 +6,14 @@ import shutil
 import sys
 from pathlib import Path
 
+import pytest
 from conftest import ROOT, runner
 from support.wheels import repack
 
 TOY = ROOT / "tests/support/toy_backend"
 
 
+@pytest.mark.slow
 def test_a_third_back_end_runs_the_shared_tasks(tmp_path, monkeypatch):
     copy = tmp_path / "copy"
     for folder in ("src", "build_matrix", "patches", "recipes"):
@@ -52,6 +54,6 @@ def test_shared_code_does_not_branch_on_a_back_end():
     found = {
         str(path.relative_to(package))
         for path in package.rglob("*.py")
-        if path.parent.parent.name != "backends" and named.search(path.read_text())
+        if not re.search(r"/backends/\w+/", str(path)) and named.search(path.read_text())
     }
     assert found <= {"backends/__init__.py", "settings.py"}, "only the table and the options may"

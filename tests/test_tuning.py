@@ -8,8 +8,9 @@ from pathlib import Path
 import pytest
 from support import tiny_vllm
 
-from vllm_forge.backends.cpu import abilities, seen, tuning
 from vllm_forge.backends.cpu import schema as cpu
+from vllm_forge.backends.cpu.checks import abilities
+from vllm_forge.backends.cpu.compile import seen, tuning
 from vllm_forge.cli.terminal import Plain
 from vllm_forge.context import Context
 from vllm_forge.errors import BuildError

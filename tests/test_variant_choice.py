@@ -9,8 +9,9 @@ from types import SimpleNamespace
 import pytest
 from support import tiny_vllm
 
-from vllm_forge.backends.cpu import additions, probes, recipe, tuning
+from vllm_forge.backends.cpu import recipe
 from vllm_forge.backends.cpu import schema as cpu
+from vllm_forge.backends.cpu.compile import probes, source_changes, tuning
 from vllm_forge.sources.edits import NotFound
 
 X86 = cpu.targets()["cpu-x86"]
@@ -28,7 +29,7 @@ def load(tmp_path, monkeypatch):
         monkeypatch.setitem(sys.modules, "torch", SimpleNamespace(cpu=cpu))
         for module in modules:
             (tmp_path / f"{module}.abi3.so").touch()
-        (tmp_path / "_cpu_variant.json").write_text(additions.variants_json(X86, TUNED))
+        (tmp_path / "_cpu_variant.json").write_text(source_changes.variants_json(X86, TUNED))
         return runpy.run_path(shutil.copy(recipe.FOLDER / "python/_cpu_variant.py", tmp_path))
 
     return run

@@ -75,7 +75,7 @@ def kernels(monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", torch)
     monkeypatch.setitem(sys.modules, "torch.nn", torch.nn)
     monkeypatch.syspath_prepend(SCRIPTS)
-    path = ROOT / "src/vllm_forge/backends/cpu/scripts/check_kernels.py"
+    path = ROOT / "src/vllm_forge/backends/cpu/checks/scripts/check_kernels.py"
     monkeypatch.syspath_prepend(path.parent)
     names = runpy.run_path(str(path))["matrix"].__globals__
 

@@ -16,7 +16,7 @@ from support.loopback import Server
 
 from vllm_forge import network, process, settings
 from vllm_forge.errors import DownloadError
-from vllm_forge.store import download, http, limits
+from vllm_forge.store import deadline, download, http
 
 BODY = bytes(range(256)) * 1024
 OK = b"HTTP/1.0 200 OK\r\n"
@@ -61,8 +61,9 @@ def forge_with(lowered, *words):
     code = (
         "from vllm_forge.cli.program import main\n"
         "from vllm_forge.commands import probe\n"
-        "from vllm_forge.serving import endpoint, hubs\n"
-        "from vllm_forge.store import download, http, limits\n"
+        "from vllm_forge.serving import endpoint\n"
+        "from vllm_forge.models import hubs\n"
+        "from vllm_forge.store import deadline, download, http\n"
         f"{lowered}\nmain()"
     )
     argv = [sys.executable, "-c", code, *words, "--json"]
@@ -92,8 +93,7 @@ def test_a_wait_is_told_and_can_be_interrupted(faulty, monkeypatch, caplog):
         if "waiting for 127.0.0.1" in caplog.text:
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(limits, "NOTE_SECONDS", 0.01)
-    monkeypatch.setattr(limits, "_PULSE_SECONDS", 0.01)
+    monkeypatch.setattr(deadline, "NOTE_SECONDS", 0.01)
     faulty.routes["GET"] = FAULTS["silent"]
     with pytest.raises(KeyboardInterrupt):
         http.transfer(faulty.url, Path("part"), advance, (15, 30))
@@ -110,7 +110,7 @@ def test_a_tls_connection_outlasts_a_pause(monkeypatch):
     authority.issue_cert("127.0.0.1").configure_cert(tls)
     authority.cert_pem.write_to_path("ca.pem")
     monkeypatch.setenv("REQUESTS_CA_BUNDLE", "ca.pem")
-    monkeypatch.setattr(limits, "_PULSE_SECONDS", 0.005)
+    monkeypatch.setattr(deadline, "NOTE_SECONDS", 0.005)
     server = Server(Path("served"), Pausing)
     server.socket = tls.wrap_socket(server.socket, server_side=True)
     with server:
@@ -143,7 +143,7 @@ def test_a_hub_that_asks_for_an_hour(faulty, monkeypatch, tmp_path):
     for method in ("HEAD", "GET"):
         faulty.routes[method] = b"HTTP/1.0 429 Busy\r\nRetry-After: 3600\r\n\r\n"
     code, found, _ = forge_with("hubs.CONFIG_SECONDS = 2", "fit", "a/b", "--hub", "huggingface")
-    assert (code, "did not send" in found["error"]["message"]) == (4, True)
+    assert (code, "the hub sent too little" in found["error"]["message"]) == (4, True)
 
 
 @pytest.mark.parametrize("fault", ["dripping headers", "dripping body", "endless body"])

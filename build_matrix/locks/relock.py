@@ -40,10 +40,10 @@ def relock(path: Path) -> str:
     if path.stem == "extras":
         ctx = context(target="cpu-x86", isa="avx2")
         job, newest = open_job(ctx)[1], python.provide(ctx, python.choose(ctx, ["3.12"]))
-        made = metadata.make(ctx, job.inputs.plan, job.patch(job.fetch())["vllm"], newest)
+        made = metadata.make(ctx, job.plan, job.patch(job.fetch())["vllm"], newest)
         path.write_text("", encoding="utf-8")  # or its pins would be preferred
         wanted = extras.choose(TESTED_EXTRAS, made.extras)
-        return extras.lock(ctx, wanted, made.lock, newest, job.inputs.plan.platform)
+        return extras.lock(ctx, wanted, made.lock, newest, job.plan.platform)
     raise SystemExit(f"`invoke lock` writes {path}. Delete it first to renew it.")
 
 

@@ -21,7 +21,7 @@ from pathlib import Path
 import tomli_w
 
 from vllm_forge import network, pipeline, settings
-from vllm_forge.backends.cpu import ninja, seen, step_check, steps
+from vllm_forge.backends.cpu.compile import ninja, seen, step_check, steps
 from vllm_forge.cli.terminal import Plain
 from vllm_forge.commands.build import open_job
 from vllm_forge.context import Context
@@ -67,7 +67,7 @@ def failing_files(version: str) -> Iterator[str]:
         ctx, job = job_for(version, flags)
         wheel = pipeline.prepare(ctx, job).configure()
         items = json.loads(wheel.with_name(ninja.COMMANDS).read_bytes())
-        built = {variant.module for variant in job.inputs.plan.variants}
+        built = {variant.module for variant in job.plan.variants}
         for library in sorted(built.intersection(libraries), reverse=True) or [
             "_C"
         ]:  # SVE came with 0.36.0
@@ -82,7 +82,7 @@ def failing_files(version: str) -> Iterator[str]:
 def record(version: str) -> None:
     ctx, job = job_for(version, CHECKED[0][0])
     source = tree.unpacked(ctx, job.fetch()["vllm"])
-    kernels, release = steps.Kernels(source), job.inputs.plan.release
+    kernels, release = steps.Kernels(source), job.plan.release
     earlier = (step.files for step in seen.nearest(release).steps)
     groups = [kept for files in earlier if (kept := [f for f in files if f in kernels.sources])]
     table = {

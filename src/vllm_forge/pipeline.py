@@ -6,7 +6,7 @@ from contextlib import nullcontext
 from pathlib import Path
 
 from vllm_forge.backends.protocol import Build, Job
-from vllm_forge.beside import beside
+from vllm_forge.background import in_background
 from vllm_forge.context import Context
 from vllm_forge.errors import CheckError
 from vllm_forge.smoke import verdicts
@@ -58,7 +58,9 @@ def _audited_wheels(ctx: Context, job: Job, ready: Build) -> tuple[list[Wheel], 
 def build(ctx: Context, job: Job) -> tuple[Path, Manifest]:
     ready = prepare(ctx, job, will_compile=True)
     meanwhile = ready.prepares_checks_meanwhile
-    with beside(ctx, ready.prepare_checks) if meanwhile else nullcontext(lambda: None) as wait:
+    with (
+        in_background(ctx, ready.prepare_checks) if meanwhile else nullcontext(lambda: None) as wait
+    ):
         wheels, audited = _audited_wheels(ctx, job, ready)
         paths = [wheel.path for wheel in wheels]
         with ctx.stage("smoke") as stage:

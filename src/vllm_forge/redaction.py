@@ -89,14 +89,11 @@ def _learn_login(login: str) -> None:
     for head in (password, *(password[:cut] for cut in cuts)):
         _add(head, f"{user}:", r"(?!\w)")
         _add_anywhere(head)
-    for part in re.findall(r"(?<=\[)[^]]+", password):
-        _add(part, "'", "(?=' does not appear)")
+    for part in re.split(r"[/?#@\[\]\\ ]", password) if cuts else ():
+        _add(part, "'", "(?=')")
     for cut in cuts:
-        _add(password[:cut], "integer value as '", "(?=')")
-        _add(password[:cut], "port=", r"(?=\))")
         _add_anywhere(password[cut + 1 :])
-        for before in (password[cut], "'"):
-            _add(password[cut + 1 :], before, "(?=@)")
+        _add(password[cut + 1 :], password[cut], "(?=@)")
 
 
 def learn_key(key: str) -> None:

@@ -1,4 +1,4 @@
-# Arranges a kernel target's sources as the steps that backends/cpu/steps.py has found to be proven.
+# Arranges a kernel target's sources as the steps that backends/cpu/compile/steps.py has found to be proven.
 #
 #   FORGE_STEPS   the sources of each step, with commas between them, the longest step first
 #   FORGE_ATTENTION_PARTS_<target>   how many steps its attention loops get; 0 for none

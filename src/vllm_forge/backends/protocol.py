@@ -17,7 +17,7 @@ from vllm_forge.envs.uv import Venv
 from vllm_forge.errors import RequestError
 from vllm_forge.host.numa import Node
 from vllm_forge.matrix.schema import Target
-from vllm_forge.serving.machine import Machine
+from vllm_forge.models.machine import Machine
 from vllm_forge.sources.origin import Origin
 from vllm_forge.sources.tree import Source
 from vllm_forge.wheels.artifact import Artifact
@@ -113,20 +113,20 @@ class HostReport:
     """Those of the build that suits this host. Empty if this back end has none."""
 
 
-class Backend(ABC):
+class _Part(ABC):
     name: str
-    installs_compiler = True
-    """Whether `install` adds our GCC for a result that compiles while it runs."""
+
+    @abstractmethod
+    def targets(self) -> Mapping[str, Target]: ...
 
     def _lacks(self, task: str) -> NoReturn:
         raise RequestError(
             f"`{task}` does not work for the {self.name} targets.", "Choose another target."
         )
 
-    # Targets and releases
 
-    @abstractmethod
-    def targets(self) -> Mapping[str, Target]: ...
+class Releases(_Part):
+    """Which releases it builds, and listing new ones."""
 
     @abstractmethod
     def releases(self, target: str) -> list[str]:
@@ -162,8 +162,8 @@ class Backend(ABC):
         """A job for --vllm that has only the data of an earlier release, and that release."""
         self._lacks("backtest")
 
-    # Building and checking
 
+class Building(_Part):
     @abstractmethod
     def job(self, ctx: Context) -> Job:
         """Check the request, and decide all that shapes its result."""
@@ -181,6 +181,8 @@ class Backend(ABC):
     def container(self, ctx: Context) -> dict[str, Any]:
         self._lacks("containerfile")
 
+
+class Checking(_Part):
     def recognises(self, wheel: Wheel) -> bool:
         """Whether it should check this lone wheel."""
         return False
@@ -193,7 +195,10 @@ class Backend(ABC):
         """The running checks, and the names of those that --require-smoke needs."""
         self._lacks("smoke")
 
-    # Hosts and serving
+
+class Hosts(_Part):
+    installs_compiler = True
+    """Whether `install` adds our GCC for a result that compiles while it runs."""
 
     def examine_host(self, ctx: Context) -> HostReport:
         return HostReport()
@@ -228,8 +233,8 @@ class Backend(ABC):
         """What `docker run` needs to reach the hardware."""
         return []
 
-    # Publishing
 
+class Publishing(_Part):
     def index_name(self, record: Manifest) -> str:
         """Wheels share an index only if an installer may take any of them for another."""
         return record.arch
@@ -243,3 +248,7 @@ class Backend(ABC):
 
     def advice_for_unresolved(self, unresolved: Sequence[str]) -> str:
         return "Build it again with an index that has that."
+
+
+class Backend(Releases, Building, Checking, Hosts, Publishing):
+    """One kind of hardware."""

@@ -61,7 +61,7 @@ def read(folder: Path, shown: Path) -> Contents:
 def _unpacked(ctx: Context, path: Path) -> Path:
     if path.is_dir():
         return path
-    if not path.is_file() or not archive.is_archive(path):
+    if not path.is_file():
         raise RequestError(f"{path} is not a bundle.", "Name what `bundle` wrote.")
 
     def make(out: Path) -> None:

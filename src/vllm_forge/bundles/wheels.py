@@ -10,10 +10,10 @@ from packaging import tags
 from packaging.utils import parse_wheel_filename
 from packaging.version import Version
 
-from vllm_forge import indexes
 from vllm_forge.context import Context
 from vllm_forge.envs import uv
 from vllm_forge.errors import DownloadError
+from vllm_forge.network import indexes
 from vllm_forge.settings import VENDOR_INDEXES
 from vllm_forge.sources import listing
 from vllm_forge.store.download import NETWORK_ADVICE, download

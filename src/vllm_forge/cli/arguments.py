@@ -1,46 +1,21 @@
-"""A strict reading of the command line.
-
-invoke parses the same words afterwards. Left to itself it exits 1 on a mistake, reads a stray word
-as another task to run, takes `--help` for a path, and accepts `--dry` without obeying it.
-"""
+"""The command line. A mistake in it exits with code 2, and names the choices."""
 
 from __future__ import annotations
 
 import argparse
 from collections.abc import Sequence
-from typing import NoReturn
-
-from invoke.exceptions import ParseError
-from invoke.parser.context import ParserContext
-from invoke.parser.parser import Parser
+from typing import Any, NoReturn
 
 from vllm_forge.cli import tasks
 from vllm_forge.errors import RequestError, invalid_choice
 from vllm_forge.settings import REPEATABLE, flag
 
-# invoke's own options that change nothing in what a task does.
-_HARMLESS = {"collection", "search-root", "config", "debug", "write-pyc", "help"}
 
-
-class _TaskParser(argparse.ArgumentParser):
-    def __init__(self, program: str, name: str) -> None:
-        task = tasks.TASKS[name]
-        super().__init__(f"{program} {name}", description=task.summary, allow_abbrev=False)
-        self._choices = [task.operand.upper()] if task.operand else []
-        if operand := task.operand:
-            kind, text = str if operand == "file" else _value, tasks.OPERANDS[operand]
-            self.add_argument(operand, metavar=operand.upper(), type=kind, help=text)
-        for option, text in tasks.options(name).items():
-            if tasks.takes_no_value(option):
-                self.add_argument(flag(option), action="store_true", help=text)
-            else:
-                self.add_argument(flag(option), type=_value, help=text)
-            self._choices.append(flag(option))
-        if task.passes_on:
-            self._choices.append("and vLLM's own options after --")
+class _Parser(argparse.ArgumentParser):
+    advice = f"Choose a task from: {', '.join(tasks.TASKS)}."
 
     def error(self, message: str) -> NoReturn:
-        raise RequestError(f"{message}.", f"`{self.prog}` takes: {', '.join(self._choices)}.")
+        raise RequestError(f"{message}.", self.advice)
 
 
 def _value(text: str) -> str:
@@ -50,34 +25,47 @@ def _value(text: str) -> str:
 
 
 def split(words: Sequence[str]) -> tuple[list[str], list[str]]:
-    """Our words, and those after `--`, which invoke would join into one."""
+    """Our words, and those after `--`."""
     place = words.index("--") if "--" in words else len(words)
     return list(words[:place]), list(words[place + 1 :])
 
 
-def check(program: str, words: Sequence[str], core: ParserContext) -> None:
-    """Return if invoke will read `words` as meant. Prints a task's help and exits when asked to."""
-    names = list(tasks.TASKS)
-    try:
-        parsed = Parser(initial=core, ignore_unknown=True).parse_argv(split(words)[0])
-    except (ParseError, ValueError) as error:
-        raise RequestError(f"{error}.", f"Choose a task from: {', '.join(names)}.") from error
-    given = {arg.names[0]: arg.value for arg in parsed[0].args.values() if arg.got_value}
-    rest = parsed.unparsed
-    if isinstance(given.get("help"), str):
-        rest = [given["help"], "--help"]
-    if not rest:
-        return
-    name, *options = rest
-    if name not in names:
-        raise invalid_choice("task", name, names)
-    parser = _TaskParser(program, name)
-    for option in given.keys() - _HARMLESS:
-        parser.error(f"--{option} does not apply to {name}")
-    if "--" in words and not tasks.TASKS[name].passes_on:
+def task_of(words: Sequence[str]) -> tuple[str | None, list[str]]:
+    """The task and its words. Before it stand only options of invoke that change no task."""
+    parser = _Parser(add_help=False, allow_abbrev=False)
+    for names in ("-h --help", "-l --list", "-V --version", "-d --debug", "--write-pyc"):
+        parser.add_argument(*names.split(), action="store_true")
+    for names in ("-c --collection", "-r --search-root", "-f --config", "-F --list-format"):
+        parser.add_argument(*names.split())
+    parser.add_argument("rest", nargs=argparse.REMAINDER)
+    given = parser.parse_args(split(words)[0])
+    if given.list or not given.rest:
+        return None, []
+    if (name := given.rest[0]) not in tasks.TASKS:
+        raise invalid_choice("task", name, tasks.TASKS)
+    return name, ["--help"] if given.help else [*words[words.index(name) + 1 :]]
+
+
+def parse(program: str, name: str, words: Sequence[str]) -> tuple[dict[str, Any], list[object]]:
+    """A task's options, and the arguments of its command. Prints its help and exits if asked to."""
+    task, (ours, further) = tasks.TASKS[name], split(words)
+    parser = _Parser(f"{program} {name}", description=task.summary, allow_abbrev=False)
+    choices = [*filter(None, [(task.operand or "").upper()]), *map(flag, tasks.options(name))]
+    choices += ["and vLLM's own options after --"] * task.passes_on
+    parser.advice = f"`{parser.prog}` takes: {', '.join(choices)}."
+    if operand := task.operand:
+        kind, text = str if operand == "file" else _value, tasks.OPERANDS[operand]
+        parser.add_argument(operand, metavar=operand.upper(), type=kind, help=text)
+    for option, text in tasks.options(name).items():
+        if option not in REPEATABLE and [w.split("=")[0] for w in ours].count(flag(option)) > 1:
+            parser.error(f"{flag(option)} is given twice")
+        if tasks.takes_no_value(option):
+            parser.add_argument(flag(option), action="store_true", help=text)
+        else:
+            action = "append" if option in REPEATABLE else "store"
+            parser.add_argument(flag(option), action=action, type=_value, help=text)
+    if "--" in words and not task.passes_on:
         parser.error("nothing can follow --")
-    flags = [option.partition("=")[0] for option in options if option.startswith("--")]
-    for option in flags:
-        if flags.count(option) > 1 and option not in map(flag, REPEATABLE):
-            parser.error(f"{option} is given twice")
-    parser.parse_args(options)
+    options = vars(parser.parse_args(ours))
+    operands = [options.pop(each) for each in (task.operand, *task.switches) if each]
+    return options, operands + [further] * task.passes_on

@@ -1,68 +1,38 @@
 """The two entry points: tasks.py for `invoke`, and the installed `vllm-forge` command."""
 
-from __future__ import annotations
-
 import sys
+import textwrap
 from importlib.metadata import version
-from inspect import Parameter, Signature
-from typing import Any
 
-from invoke.collection import Collection
-from invoke.program import Program
-from invoke.tasks import Task
-
-from vllm_forge.cli import arguments, outcome, streams, tasks
+from vllm_forge.cli import arguments, outcome, streams
+from vllm_forge.cli.tasks import TASKS
 from vllm_forge.errors import RequestError
-from vllm_forge.settings import REPEATABLE
 
 
-class _Forge(Program):
-    def print_help(self) -> None:
-        """Without invoke's options for shell commands, which no task of ours runs."""
-        print(f"Usage: {self.binary} TASK [OPTIONS]\n       {self.binary} TASK --help\n")
-        self.list_tasks()
-
-
-def _for_invoke(name: str) -> Task[Any]:
-    """invoke reads a task's options from the signature of its function."""
-    task = tasks.TASKS[name]
-
-    def body(context: object, /, *args: object, **kwargs: object) -> None:
-        given = signature.bind(context, *args, **kwargs)
-        given.apply_defaults()
-        values = given.arguments
-        operands = [values.pop(each) for each in (task.operand, *task.switches) if each]
-        further = [arguments.split(sys.argv)[1]] if task.passes_on else []
-        outcome.perform(name, values, *operands, *further)
-
-    kind = Parameter.POSITIONAL_OR_KEYWORD
-    needed = [Parameter(each, kind) for each in ("c", task.operand) if each]
-    optional = [
-        Parameter(option, kind, default=False if tasks.takes_no_value(option) else None)
-        for option in tasks.options(name)
-    ]
-    signature = Signature([*needed, *optional])
-    vars(body).update(__signature__=signature)
-    body.__name__, body.__doc__ = name, task.summary
-    return Task(body, auto_shortflags=False, iterable=REPEATABLE)
-
-
-def _checked(name: str, program: Program) -> Collection:
+def run(program: str) -> None:
+    """Perform the task on the command line, or list the tasks, and exit."""
     streams.guard()
+    words = sys.argv[1:]
     try:
-        arguments.check(name, sys.argv[1:], program.initial_context)
+        name, own = arguments.task_of(words)
+        options, operands = arguments.parse(program, name, own) if name else ({}, [])
     except RequestError as error:
-        outcome.fail(error, "--json" in arguments.split(sys.argv)[0])
-    return Collection(*map(_for_invoke, tasks.TASKS))
-
-
-def checked_tasks() -> Collection:
-    """For tasks.py, which invoke loads before it parses a task's arguments."""
-    return _checked("invoke", Program())
+        outcome.fail(error, "--json" in arguments.split(words)[0])
+    if name:
+        outcome.perform(name, options, *operands)
+    elif {"-V", "--version"}.intersection(words):
+        print("vllm-forge", version("vllm-forge"))
+    else:
+        print(f"Usage: {program} TASK [OPTIONS]\n       {program} TASK --help")
+        for title, for_maintainers in (("Tasks", False), ("Tasks for maintainers", True)):
+            print(f"\n{title}:\n")
+            for name, task in TASKS.items():
+                if task.for_maintainers == for_maintainers:
+                    print(
+                        textwrap.fill(f"  {name:<15}{task.summary}", 99, subsequent_indent=" " * 17)
+                    )
+    sys.exit(0)
 
 
 def main() -> None:
-    name = "vllm-forge"
-    program = _Forge(name=name, binary=name, version=version(name), namespace=Collection())
-    program.namespace = _checked(name, program)
-    program.run()
+    run("vllm-forge")

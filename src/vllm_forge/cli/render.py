@@ -203,7 +203,7 @@ def explain(result: Result) -> Iterator[str]:
         yield f"{finding['kind']}, line {finding['line_number']}"
         yield from (_row(f"  {part}", finding[part].strip()) for part in ("line", "cause", "fix"))
     if not result["findings"]:
-        yield "No error found."
+        yield "No error found. If the log is compressed or is not UTF-8, convert it first."
 
 
 def matrix(result: Result) -> Iterator[str]:

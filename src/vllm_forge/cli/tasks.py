@@ -29,6 +29,7 @@ class Task:
     switches: tuple[str, ...] = ()
     passes_on: bool = False
     """Whether it takes vLLM's own options after `--`."""
+    for_maintainers: bool = False
 
 
 TASKS = {
@@ -48,6 +49,7 @@ TASKS = {
     "lock": Task(
         "Write the data file and the locks that list a release of vLLM or of the Ascend plugin.",
         "matrix",
+        for_maintainers=True,
     ),
     "containerfile": Task(
         "Write a Containerfile that compiles an Ascend stack in upstream's CANN image.", "image"
@@ -88,13 +90,17 @@ TASKS = {
     "matrix": Task(
         "List a release's CI jobs, as GitHub Actions takes them. The filters take * and ?.",
         "matrix",
+        for_maintainers=True,
     ),
     "newer": Task(
-        "Name the newest releases of vLLM and its plugin that are not listed yet.", "matrix"
+        "Name the newest releases of vLLM and its plugin that are not listed yet.",
+        "matrix",
+        for_maintainers=True,
     ),
     "backtest": Task(
         "Patch and configure each vLLM release with only the data of the releases before it.",
         "backtest",
+        for_maintainers=True,
     ),
     "index": Task("Add every result under a folder to a static package index.", "index", "path"),
 }

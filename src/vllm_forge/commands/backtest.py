@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from vllm_forge import backends, indexes, pipeline
+from vllm_forge import backends, pipeline
 from vllm_forge.context import Context
 from vllm_forge.errors import BuildError, CheckError, RequestError, invalid_choice
+from vllm_forge.network import indexes
 from vllm_forge.sources import listing
 
 

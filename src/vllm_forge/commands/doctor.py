@@ -11,7 +11,7 @@ from typing import Any, Literal
 import requests
 from packaging.version import Version
 
-from vllm_forge import backends, indexes
+from vllm_forge import backends
 from vllm_forge.backends.protocol import Note
 from vllm_forge.context import Context
 from vllm_forge.envs import python
@@ -21,6 +21,7 @@ from vllm_forge.host import numa, resources
 from vllm_forge.host.resources import GIB, MIB
 from vllm_forge.matrix import catalog
 from vllm_forge.matrix.schema import Release
+from vllm_forge.network import indexes
 from vllm_forge.settings import FLAT, VENDOR_INDEXES, usual_index
 from vllm_forge.store.download import STATUS_ADVICE
 from vllm_forge.store.http import HEADERS

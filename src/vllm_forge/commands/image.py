@@ -17,10 +17,10 @@ from vllm_forge.bundles.folder import build_context
 from vllm_forge.context import Context
 from vllm_forge.envs import python, uv
 from vllm_forge.errors import RequestError
+from vllm_forge.installing import packages
+from vllm_forge.installing.packages import Packages
 from vllm_forge.matrix import catalog
 from vllm_forge.matrix.schema import DataFile
-from vllm_forge.serving import packages
-from vllm_forge.serving.packages import Packages
 from vllm_forge.settings import mirrors
 from vllm_forge.store import files
 from vllm_forge.wheels import manifest

@@ -10,7 +10,7 @@ from typing import Any
 from vllm_forge.commands.check import audit_checks
 from vllm_forge.context import Context
 from vllm_forge.errors import CheckError, RequestError
-from vllm_forge.publishing import pages, shelves
+from vllm_forge.publishing import index_contents, pages
 from vllm_forge.redaction import public_address
 from vllm_forge.store import locks
 from vllm_forge.wheels import checks, manifest
@@ -33,7 +33,7 @@ def _has_run(record: manifest.Manifest) -> bool:
     return any(check.status == "passed" for check in running)
 
 
-def _results(top: Path, out: Path) -> Iterator[shelves.Entry]:
+def _results(top: Path, out: Path) -> Iterator[index_contents.Entry]:
     for path in _manifests(top, out):
         if not (any(path.parent.glob("*.whl")) or path.with_name("junit.xml").exists()):
             continue
@@ -45,7 +45,7 @@ def _results(top: Path, out: Path) -> Iterator[shelves.Entry]:
                 f"{path.parent} fails a check.\n{bad[0].name}: {bad[0].reason}",
                 "Correct that, or move the result away.",
             )
-        yield shelves.Entry(record, path.parent)
+        yield index_contents.Entry(record, path.parent)
 
 
 def index(ctx: Context, path: str) -> dict[str, Any]:
@@ -55,18 +55,20 @@ def index(ctx: Context, path: str) -> dict[str, Any]:
     if top.is_relative_to(out) or (out.exists() and not out.is_dir()):
         raise RequestError(f"{out} cannot hold the index of {top}.", "Choose another --out.")
     entries = list(_results(top, out))
-    if not entries and not (top.is_dir() and shelves.withdrawn(out, shelves.read_ledger(out))):
+    if not entries and not (
+        top.is_dir() and index_contents.withdrawn(out, index_contents.read_ledger(out))
+    ):
         raise RequestError(
             f"There is no result under {path}.", "Name the folder that `build` wrote."
         )
     out.mkdir(parents=True, exist_ok=True)
     with locks.temporary(out / ".indexing.lock", lambda: ctx.store.say_waiting(out)):
-        ledger = shelves.read_ledger(out)
+        ledger = index_contents.read_ledger(out)
         base_url = ctx.settings.base_url or ledger.base_url
         ledger.base_url = base_url and public_address(base_url)
         before = set(ledger.wheels)
-        pages.refuse_others(out, [*shelves.held(out), *entries])
-        added, held = shelves.add(out, ledger, entries), list(shelves.held(out))
+        pages.refuse_others(out, [*index_contents.held(out), *entries])
+        added, held = index_contents.add(out, ledger, entries), list(index_contents.held(out))
         written = pages.write_all(out, held, ledger.base_url)
         pages.remove_unlisted(out, ledger)
     for entry in entries:
@@ -77,6 +79,6 @@ def index(ctx: Context, path: str) -> dict[str, Any]:
         ctx.reporter.warn(f"{name} is published, but it has never generated a token; run `smoke`")
     return {
         "path": str(out),
-        "indexes": [f"{shelf}/simple" for shelf in written],
+        "indexes": [f"{subindex}/simple" for subindex in written],
         "added": sorted(ledger.wheels.keys() - before),
     }

@@ -14,10 +14,17 @@ from vllm_forge.bundles import contents
 from vllm_forge.context import Context
 from vllm_forge.envs import python, records, uv
 from vllm_forge.errors import RequestError, invalid_choice
-from vllm_forge.serving import filling, installation, ownership, packages, repair, users_packages
-from vllm_forge.serving.changeover import Changeover
-from vllm_forge.serving.installation import OURS, Installation
-from vllm_forge.serving.packages import Packages
+from vllm_forge.installing import (
+    install_steps,
+    installation,
+    ownership,
+    packages,
+    removal,
+    users_packages,
+)
+from vllm_forge.installing.installation import OURS, Installation
+from vllm_forge.installing.package_change import PackageChange
+from vllm_forge.installing.packages import Packages
 from vllm_forge.store import files
 from vllm_forge.wheels import checks, manifest
 from vllm_forge.wheels.artifact import Artifact, open_result
@@ -65,27 +72,27 @@ def _change(
     if (unfinished := prefix / _UNFINISHED).exists() and not before:
         ours.update(unfinished.read_text(encoding="utf-8", errors="replace").splitlines())
     same = [w.name for w in wheels if before and manifest.File.of(w.path) in before.record.wheels]
-    change = Changeover(ctx, wanted.python, locked, wheels, ours, bool(before), same)
+    change = PackageChange(ctx, wanted.python, locked, wheels, ours, bool(before), same)
     staying = change.staying()
     coming = versions.keys() - staying
     if before:  # whatever can fail without touching it comes first
-        repair.refuse_replaced(venv, _installed_by_us(before))
+        removal.refuse_replaced(venv, _installed_by_us(before))
         infos = (info for site in change.leaving(staying).values() for info in site.values())
-        repair.refuse_links(prefix, (path for info in infos for path in records.files_of(info)))
+        removal.refuse_links(prefix, (path for info in infos for path in records.files_of(info)))
     if before or change.theirs:
-        change.refuse_conflicts(staying, filling.download(ctx, wanted, coming), wanted.extras)
-        filling.warn_of_replaced(ctx, wanted, change.theirs)
+        change.refuse_conflicts(staying, install_steps.download(ctx, wanted, coming), wanted.extras)
+        install_steps.warn_of_replaced(ctx, wanted, change.theirs)
 
     ours.update(f"{name}=={version}" for name, version in versions.items())
     files.write(unfinished, "\n".join(sorted(ours)))
     (prefix / OURS / manifest.FILE_NAME).unlink(missing_ok=True)
     files.write(prefix / OURS / packages.FILE_NAME, wanted.model_dump_json(indent=2))
     change.take_out(staying)
-    if not (before and filling.has_python(venv, wanted.python)):
-        venv = filling.create(ctx, wanted.python)
-    filling.fill(ctx, venv, wanted, wheels, coming)
+    if not (before and install_steps.has_python(venv, wanted.python)):
+        venv = install_steps.create(ctx, wanted.python)
+    install_steps.fill(ctx, venv, wanted, wheels, coming)
     change.restore_dates()
-    filling.compile_modules(ctx, venv, coming if before else versions)
+    install_steps.compile_modules(ctx, venv, coming if before else versions)
     if record:
         _check_loads(ctx, venv, record)
         files.write(prefix / OURS / manifest.FILE_NAME, record.model_dump_json(indent=2))
@@ -98,14 +105,14 @@ def _verify(ctx: Context, wanted: Packages, artifact: Artifact, record: Manifest
     venv, own = uv.Venv(prefix), prefix / OURS / "python"
     if venv.python.resolve().is_relative_to(own.resolve()):
         python.provide(ctx, python.Choice("conda", minor, None), own)
-    if not filling.has_python(venv, minor):
+    if not install_steps.has_python(venv, minor):
         ctx.reporter.warn(f"repairing {prefix}: its Python is missing or damaged")
-        filling.create(ctx, minor)
+        install_steps.create(ctx, minor)
     locked = {name: pin.version for name, pin in wanted.pins.items()}
-    lacking = repair.take_out_damaged(ctx, venv, locked, artifact.wheels)
-    filling.fill(ctx, venv, wanted, artifact.wheels, lacking)
+    lacking = removal.take_out_damaged(ctx, venv, locked, artifact.wheels)
+    install_steps.fill(ctx, venv, wanted, artifact.wheels, lacking)
     if lacking:
-        filling.compile_modules(ctx, venv, lacking)
+        install_steps.compile_modules(ctx, venv, lacking)
         _check_loads(ctx, venv, record)
     if wanted != packages.read(prefix / OURS) and os.access(prefix / OURS, os.W_OK):
         files.write(prefix / OURS / packages.FILE_NAME, wanted.model_dump_json(indent=2))
@@ -137,7 +144,7 @@ def _from_result(ctx: Context, artifact: Artifact, record: Manifest) -> None:
         ctx,
         artifact,
         backends.for_result(record).installs_compiler,
-        lambda: filling.any_python(ctx, record.requires.python),
+        lambda: install_steps.any_python(ctx, record.requires.python),
         earlier,
     )
     if not earlier or earlier.result:

@@ -8,11 +8,12 @@ from typing import Any
 
 from packaging.version import InvalidVersion, Version
 
-from vllm_forge import backends, indexes
+from vllm_forge import backends
 from vllm_forge.context import Context
 from vllm_forge.errors import RequestError
 from vllm_forge.matrix import catalog, jobs
 from vllm_forge.matrix.schema import Release
+from vllm_forge.network import indexes
 from vllm_forge.sources import listing
 
 

@@ -15,11 +15,12 @@ from pathlib import Path
 from typing import Any
 
 from vllm_forge import backends, diagnose, process
-from vllm_forge.commands.fit import assess, verdict
+from vllm_forge.backends.hosts import assess
 from vllm_forge.context import Context, explain
 from vllm_forge.errors import HostError, RequestError
-from vllm_forge.serving import first_request, installation, launch, sizing
-from vllm_forge.serving.installation import Installation
+from vllm_forge.installing import installation
+from vllm_forge.installing.installation import Installation
+from vllm_forge.serving import first_request, launch, sizing
 from vllm_forge.settings import flag
 
 _LISTENING = "Application startup complete"
@@ -84,7 +85,7 @@ def serve(ctx: Context, name: str, further: Sequence[str]) -> Iterator[dict[str,
     judged = assess(ctx, name, installed, further)
     if judged.support.runs is False:
         raise HostError(
-            judged.support.reason or "", judged.support.advice, report={"fit": verdict(judged)}
+            judged.support.reason or "", judged.support.advice, report={"fit": judged.verdict}
         )
     sized = sizing.decide(judged, given)
     served = (given.served_model_name or [name])[0]
@@ -122,7 +123,7 @@ def serve(ctx: Context, name: str, further: Sequence[str]) -> Iterator[dict[str,
             key = (given.api_key or [env.get("VLLM_API_KEY")])[0]
             failure = first_request.send(ctx, url, key, given, served, sized.kind)
             if not failure:
-                found = sized.fit and asdict(sized.fit) | verdict(judged)
+                found = sized.fit and asdict(sized.fit) | judged.verdict
                 yield {
                     "url": url,
                     "model": served,

@@ -21,10 +21,10 @@ _FALLBACK_LINES = 8
 def scan(log: TextIO) -> list[Finding]:
     """The root cause, or the root error if its cause is not known, and then any remarks."""
     judge = Judge()
-    reader, nothing = records.Reader(judge.add), skim.Glance()
-    for block, glances in skim.worth_reading(lines.blocks(log)):
+    reader, nothing = records.Reader(judge.add), skim.LineHints()
+    for block, hints in skim.worth_reading(lines.blocks(log)):
         for number, text, cut in block.lines():
-            signs, notable = glances.get(rules.letters(text), nothing)
+            signs, notable = hints.get(rules.letters(text), nothing)
             for sign in signs:
                 if sign.name not in judge.signs and sign.search(text):
                     judge.signs.add(sign.name)

@@ -14,14 +14,14 @@ _READ_IN_FULL = 8
 _REMEMBERED = 20_000
 
 
-class Glance(NamedTuple):
+class LineHints(NamedTuple):
     signs: tuple[rules.Pattern, ...] = ()
     """Those that the line may hold."""
     notable: bool = False
     """It may start a message that matters."""
 
 
-Glances = dict[bytes, Glance]
+HintsByLine = dict[bytes, LineHints]
 """By a line's `rules.letters`. A line that is not in it holds nothing of interest."""
 
 
@@ -29,13 +29,13 @@ def _starts_a_message(pattern: rules.Pattern) -> bool:
     return pattern.role == "rule" or pattern.name in rules.EVENTS
 
 
-def _glance(letters: bytes) -> Glance:
+def _hints_of(letters: bytes) -> LineHints:
     fitting = rules.candidates(letters)
     notable = any(map(_starts_a_message, fitting)) or bool(records.notable_words(letters))
-    return Glance(tuple(pattern for pattern in fitting if pattern.role == "sign"), notable)
+    return LineHints(tuple(pattern for pattern in fitting if pattern.role == "sign"), notable)
 
 
-def _survey(block: Block) -> tuple[Glances, set[int]]:
+def _survey(block: Block) -> tuple[HintsByLine, set[int]]:
     """The block's lines of interest, and hashes that stand for what they say."""
     texts = set(rules.letters(block.text).splitlines())
     whole = b" ".join(texts)
@@ -44,25 +44,25 @@ def _survey(block: Block) -> tuple[Glances, set[int]]:
         not block.text.endswith(("\n", "\r")) and len(texts) == 1
     ):  # a part of an overlong line, which never repeats exactly
         signs = tuple(pattern for pattern in fitting if pattern.role == "sign")
-        return {whole: Glance(signs, True)}, {*map(hash, fitting), "ERROR:" in block.text}
+        return {whole: LineHints(signs, True)}, {*map(hash, fitting), "ERROR:" in block.text}
     keys = {p.key for p in fitting if p.role == "sign" or _starts_a_message(p)}
     keys.update(records.notable_words(whole))
-    hits = ((text, _glance(text)) for text in texts if not keys.isdisjoint(text.split()))
-    glances = {text: glance for text, glance in hits if any(glance)}
-    return glances, set(map(hash, glances))
+    hits = ((text, _hints_of(text)) for text in texts if not keys.isdisjoint(text.split()))
+    hints = {text: hint for text, hint in hits if any(hint)}
+    return hints, set(map(hash, hints))
 
 
-def worth_reading(blocks: Iterable[Block]) -> Iterator[tuple[Block, Glances]]:
+def worth_reading(blocks: Iterable[Block]) -> Iterator[tuple[Block, HintsByLine]]:
     """The start, the end, and the blocks around each line that may matter and is new.
 
     A line is not new if it differs from an earlier one only in its numbers.
     """
-    held: deque[tuple[Block, Glances]] = deque(maxlen=3)
+    held: deque[tuple[Block, HintsByLine]] = deque(maxlen=3)
     met: set[int] = set()
     due = _READ_IN_FULL
     for block in blocks:
-        glances, said = _survey(block)
-        held.append((block, glances))
+        hints, said = _survey(block)
+        held.append((block, hints))
         if not said <= met:
             due = max(due, 2)
             if len(met) > _REMEMBERED:

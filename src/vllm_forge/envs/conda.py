@@ -12,10 +12,11 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
 
-from vllm_forge import indexes, process
+from vllm_forge import process
 from vllm_forge.context import Context, Failure
 from vllm_forge.errors import DownloadError, HostError
 from vllm_forge.matrix.schema import CondaLock, CondaPackage
+from vllm_forge.network import indexes
 from vllm_forge.store import inventory
 from vllm_forge.store.download import NETWORK_ADVICE, download, is_downloaded
 

@@ -15,12 +15,13 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name, parse_wheel_filename
 from uv import find_uv_bin
 
-from vllm_forge import indexes, process
+from vllm_forge import process
 from vllm_forge.context import Context, Failure
 from vllm_forge.envs import records
 from vllm_forge.envs.own_wheels import OwnWheel
 from vllm_forge.envs.python import Python
 from vllm_forge.errors import DownloadError, HostError, RequestError
+from vllm_forge.network import indexes
 from vllm_forge.settings import FLAT, PREFIX, VENDOR_INDEXES, usual_index
 from vllm_forge.store.download import NETWORK_ADVICE, TIMEOUT
 

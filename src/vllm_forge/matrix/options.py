@@ -79,3 +79,11 @@ def local_version(text: str | None, taken: Collection[str] = ()) -> str | None:
             f"Start it with a word other than {', '.join(sorted(taken))}.",
         )
     return label
+
+
+def result_folder(version: str, build: int | None, arch: str, **choices: tuple[str, str]) -> str:
+    """Only the same request gives the same name. Each choice comes with its usual value."""
+    unusual = (
+        name + own.replace(".", "") for name, (own, usual) in choices.items() if own != usual
+    )
+    return "-".join(filter(None, [version, str(build or ""), arch, *unusual]))

@@ -17,8 +17,8 @@ from packaging.utils import canonicalize_name, parse_wheel_filename
 from vllm_forge import backends
 from vllm_forge.envs import uv
 from vllm_forge.errors import RequestError
-from vllm_forge.indexes import TORCH_CPU_INDEX
-from vllm_forge.publishing.shelves import Entry, Ledger, held
+from vllm_forge.network.indexes import TORCH_CPU_INDEX
+from vllm_forge.publishing.index_contents import Entry, Ledger, held
 from vllm_forge.store.files import write
 from vllm_forge.wheels import checks
 from vllm_forge.wheels.wheel import read_wheel
@@ -45,9 +45,9 @@ def _listing(names: Iterable[str]) -> set[str]:
     """The pages for installers that lead to the wheels with these paths."""
     found = set()
     for name in names:
-        shelf, _, file = name.rpartition("/files/")
+        subindex, _, file = name.rpartition("/files/")
         project = canonicalize_name(file.partition("-")[0])
-        found |= {f"{shelf}/simple/index.html", f"{shelf}/simple/{project}/index.html"}
+        found |= {f"{subindex}/simple/index.html", f"{subindex}/simple/{project}/index.html"}
     return found
 
 
@@ -73,7 +73,7 @@ def remove_unlisted(root: Path, ledger: Ledger) -> None:
                 (root / name).parent.rmdir()
 
 
-def _for_installers(root: Path, shelf: str, entries: Sequence[Entry]) -> None:
+def _for_installers(root: Path, subindex: str, entries: Sequence[Entry]) -> None:
     projects: defaultdict[str, list[dict[str, str]]] = defaultdict(list)
     for name, file in sorted({n: f for entry in entries for n, f in entry.wheels.items()}.items()):
         wheel = read_wheel(root / name)
@@ -85,9 +85,10 @@ def _for_installers(root: Path, shelf: str, entries: Sequence[Entry]) -> None:
     page = _TEMPLATES.get_template("simple.html")
     for project, links in projects.items():
         write(
-            root / shelf / "simple" / project / "index.html", page.render(projects=(), links=links)
+            root / subindex / "simple" / project / "index.html",
+            page.render(projects=(), links=links),
         )
-    write(root / shelf / "simple/index.html", page.render(projects=sorted(projects), links=()))
+    write(root / subindex / "simple/index.html", page.render(projects=sorted(projects), links=()))
 
 
 def _extra_indexes(entry: Entry) -> Iterator[str]:
@@ -104,7 +105,7 @@ def _commands(entry: Entry, base: str) -> str:
     """Each pins its version: the main index has CUDA builds of the same name."""
     names = (parse_wheel_filename(wheel.file) for wheel in entry.record.wheels)
     pins = [f"{name}=={version}" for name, version, *_ in names]
-    index, extra = f"{base}/{entry.shelf}/simple", list(_extra_indexes(entry))
+    index, extra = f"{base}/{entry.subindex}/simple", list(_extra_indexes(entry))
     needs_lock = backends.for_result(entry.record).vendor_index()
     if not needs_lock and not entry.record.left_out.get("llguidance"):
         return shlex.join(["pip", "install", "--extra-index-url", index, *extra, *pins])
@@ -129,25 +130,25 @@ def _for_people(entry: Entry, base: str) -> dict[str, Any]:
 
 
 def write_all(root: Path, entries: Sequence[Entry], base_url: str | None) -> list[str]:
-    """Returns the shelves."""
-    shelves: defaultdict[str, list[Entry]] = defaultdict(list)
+    """Returns the subindexes."""
+    subindexes: defaultdict[str, list[Entry]] = defaultdict(list)
     newest_first = sorted(
         entries,
         key=lambda entry: parse_wheel_filename(entry.record.wheels[0].file)[1:3],
         reverse=True,
     )
     for entry in newest_first:
-        shelves[entry.shelf].append(entry)
+        subindexes[entry.subindex].append(entry)
     shown, order = [], backends.target_names().index
-    for shelf, on_it in sorted(
-        shelves.items(), key=lambda item: (order(item[1][0].record.target), item[0])
+    for subindex, on_it in sorted(
+        subindexes.items(), key=lambda item: (order(item[1][0].record.target), item[0])
     ):
-        _for_installers(root, shelf, on_it)
+        _for_installers(root, subindex, on_it)
         results = [_for_people(entry, (base_url or "INDEX").rstrip("/")) for entry in on_it]
         fits = backends.for_result(on_it[0].record).runs_on(on_it[0].record)
-        shown.append({"name": shelf, "fits": fits, "results": results})
+        shown.append({"name": subindex, "fits": fits, "results": results})
     if not (root / ".nojekyll").exists():
         write(root / ".nojekyll", "")  # GitHub Pages then serves the files as they are
     page = _TEMPLATES.get_template("index.html")
-    write(root / "index.html", page.render(shelves=shown, base_url=base_url))
-    return sorted(shelves)
+    write(root / "index.html", page.render(subindexes=shown, base_url=base_url))
+    return sorted(subindexes)

@@ -1,1 +1,1 @@
-"""From a result to a running server."""
+"""From a model and a host to a running server, and the client that checks it."""

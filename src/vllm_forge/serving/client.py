@@ -13,8 +13,7 @@ import requests
 
 from vllm_forge.redaction import redact
 from vllm_forge.serving import samples
-from vllm_forge.serving.endpoint import LIST_SECONDS, Endpoint, Upload
-from vllm_forge.store.limits import Exceeded
+from vllm_forge.serving.endpoint import LIST_SECONDS, Endpoint, TooLarge, Upload
 
 KINDS = ("generation", "vision", "embeddings", "reranking", "classification", "pooling", "speech")
 TEXTS = ("The cat sleeps on the warm mat.", "Stock prices fell sharply on Monday.")
@@ -41,11 +40,11 @@ class NoChatTemplate(Mismatch):
     pass
 
 
-FAILURES = (Mismatch, Exceeded, *BAD_ANSWERS)
+FAILURES = (Mismatch, TooLarge, *BAD_ANSWERS)
 
 
 def why(error: Exception) -> str:
-    plain = isinstance(error, Mismatch | Exceeded | requests.ReadTimeout)
+    plain = isinstance(error, Mismatch | TooLarge | requests.ReadTimeout)
     return str(error) if plain else f"no proper answer: {error!r}"
 
 

@@ -3,22 +3,30 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Iterator
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any
 from urllib.parse import urlsplit
 
 import requests
+import urllib3
+from requests.adapters import HTTPAdapter
 
 from vllm_forge.errors import RequestError
+from vllm_forge.store.deadline import TooSlow, within
 from vllm_forge.store.http import HEADERS
-from vllm_forge.store.limits import Adapter, Exceeded, Limits
 
 LIST_SECONDS = 30.0
 _CONNECT_SECONDS = 10
 _MOST_BYTES = 8 << 20
 _GATEWAY = (502, 503, 504)
 _FORWARDING = "Check that the server is up, and that the forward leads to its host and port."
+
+
+class TooLarge(Exception):
+    pass
 
 
 class Problem(Exception):
@@ -40,13 +48,13 @@ class Endpoint:
     base: str
     """Ends in /v1."""
     key: str | None
-    direct: Callable[[Limits], Adapter] | None = None
-    """Makes the adapter for a server that is our own child. No proxy is used for that."""
+    direct: HTTPAdapter | None = None
+    """For a server that is our own child. No proxy is used for that."""
 
     def request(
         self, path: str, body: object = None, *, seconds: float, most: int = _MOST_BYTES
     ) -> requests.Response:
-        """The whole answer has `seconds` and `most` bytes; reading beyond them raises Exceeded.
+        """The whole answer has `seconds` and `most` bytes. `elapsed` ends at its first byte.
 
         A redirect is not followed: it leads to a login page, or takes the key elsewhere.
         """
@@ -58,24 +66,42 @@ class Endpoint:
         sent: dict[str, Any] = {"json": body}
         if isinstance(body, Upload):
             sent = {"data": body.fields, "files": {"file": body.file}}
-        with requests.Session() as session:
-            local = re.fullmatch(r"localhost|127\.[\d.]+|::1", urlsplit(self.base).hostname or "")
-            session.trust_env = not (local or self.direct)  # a proxy cannot reach our loopback
-            for scheme in ("http://", "https://"):
-                session.mount(scheme, (self.direct or Adapter)(Limits(most)))
-            try:
-                return session.request(
+        host = urlsplit(self.base).hostname or ""
+
+        def get() -> requests.Response:
+            session, began, content = requests.Session(), time.monotonic(), bytearray()
+            is_local = re.fullmatch(r"localhost|127\.[\d.]+|::1", host)
+            session.trust_env = not (is_local or self.direct)  # a proxy cannot reach our loopback
+            if self.direct:
+                session.mount(self.base, self.direct)
+            with (
+                session,
+                session.request(
                     "GET" if body is None else "POST",
                     f"{self.base}/{path}",
                     headers=HEADERS | {"Accept-Encoding": "identity"},
                     auth=sign if self.key else None,
-                    timeout=(_CONNECT_SECONDS, seconds),
+                    timeout=(_CONNECT_SECONDS, seconds + 2),
                     allow_redirects=False,
                     stream=True,
                     **sent,
-                )
-            except Exceeded as error:
-                raise requests.ReadTimeout(error.message) from error
+                ) as response,
+            ):
+                while part := response.raw.read1(1 << 16, decode_content=True):
+                    if not content:
+                        response.elapsed = timedelta(seconds=time.monotonic() - began)
+                    content += part
+                    if len(content) > most:
+                        raise TooLarge(f"{host} sent more than {most} bytes in one answer.")
+            response._content = bytes(content)
+            return response
+
+        try:
+            return within(seconds, host, get)
+        except TooSlow as error:
+            raise requests.ReadTimeout(error.message) from error
+        except urllib3.exceptions.HTTPError as error:
+            raise requests.ConnectionError(error) from error
 
 
 def parse(url: str, key: str | None) -> Endpoint:
@@ -165,8 +191,8 @@ def choose_model(endpoint: Endpoint, wanted: str | None) -> str:
         names = _models(endpoint)
     except requests.RequestException as error:
         raise _no_answer(endpoint, error) from error
-    except Exceeded as error:
-        message = f"{endpoint.base}/models gives no list of models: {error.message}"
+    except TooLarge as error:
+        message = f"{endpoint.base}/models gives no list of models: {error}"
         advice = "Check that no other program has this port, and any proxy before the server."
         raise Problem("not-the-server", message, advice) from error
     if wanted and wanted not in names:

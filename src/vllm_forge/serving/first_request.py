@@ -13,27 +13,28 @@ from pathlib import Path
 from typing import Any
 
 import requests
+from requests.adapters import HTTPAdapter
 
 from vllm_forge.context import Context
 from vllm_forge.serving import client
 from vllm_forge.serving.client import Client, NoChatTemplate, NotOffered
 from vllm_forge.serving.endpoint import Endpoint
-from vllm_forge.store.limits import Adapter, Limits
 
 _CERTIFICATE = re.compile(r"-----BEGIN CERTIFICATE-----.*?-----END CERTIFICATE-----", re.DOTALL)
 _LISTEN_SECONDS = 30
 """The server says that it has started just before it listens."""
 
 
-class _OwnServer(Adapter):
+class _OwnServer(HTTPAdapter):
     """Reaches our own child: by its socket file if it has one, and by its very certificate."""
 
-    def __init__(self, limits: Limits, given: Namespace) -> None:
-        super().__init__(limits)
+    def __init__(self, given: Namespace) -> None:
+        super().__init__()
         self._given = given
 
     def get_connection_with_tls_context(self, *args: Any, **kwargs: Any) -> Any:
-        pool, path = super().get_connection_with_tls_context(*args, **kwargs), self._given.uds
+        pool: Any = super().get_connection_with_tls_context(*args, **kwargs)
+        path = self._given.uds
 
         def connect(connection: Any) -> socket.socket:
             (made := socket.socket(socket.AF_UNIX)).settimeout(connection.timeout)
@@ -41,7 +42,7 @@ class _OwnServer(Adapter):
             return made
 
         if path:
-            pool.ConnectionCls._new_conn = connect  # a class of this pool's own
+            pool.ConnectionCls = type("Unix", (type(pool).ConnectionCls,), {"_new_conn": connect})
         return pool
 
     def cert_verify(self, conn: Any, url: str, verify: Any, cert: Any) -> None:
@@ -71,7 +72,7 @@ def send(
     if given.ssl_cert_reqs == str(int(ssl.CERT_REQUIRED)):
         ctx.reporter.warn("no request was tried, because the server wants a client's certificate")
         return None
-    endpoint = Endpoint(url, key, lambda limits: _OwnServer(limits, given))
+    endpoint = Endpoint(url, key, _OwnServer(given))
     deadline = time.monotonic() + _LISTEN_SECONDS
     while time.monotonic() < deadline:
         with suppress(requests.ConnectionError):

@@ -15,10 +15,10 @@ from vllm_forge import data, process
 from vllm_forge.context import Context
 from vllm_forge.envs import socks
 from vllm_forge.errors import RequestError
-from vllm_forge.serving.fit import Overrides
-from vllm_forge.serving.hubs import hugging_face_variables
-from vllm_forge.serving.installation import Installation
-from vllm_forge.serving.machine import Machine
+from vllm_forge.installing.installation import Installation
+from vllm_forge.models.fit import Overrides
+from vllm_forge.models.hubs import hugging_face_variables
+from vllm_forge.models.machine import Machine
 from vllm_forge.settings import PREFIX
 
 _WITHHELD = ("PYTHONPATH", "PYTHONHOME", "VLLM_USE_MODELSCOPE", "VLLM_VERSION")
@@ -135,8 +135,9 @@ def environment(ctx: Context, installed: Installation) -> dict[str, str]:
     """The user's own variables win."""
     users = {k: v for k, v in os.environ.items() if not k.startswith(PREFIX) and k not in _WITHHELD}
     users |= {"PATH": process.search_path([installed.venv.bin]), "PYTHONNOUSERSITE": "1"}
+    modules = [*socks.variables(ctx).values(), str(data.RECIPES / "server")]  # for KEY_GUARD
     ours = {
-        "PYTHONPATH": str(data.RECIPES / "server"),  # for KEY_GUARD
+        "PYTHONPATH": os.pathsep.join(modules),
         "PYTHONSAFEPATH": "1",  # or a checkout in the current folder would be imported
         "PYTHONUNBUFFERED": "1",
         "PYTHONUTF8": "1",
@@ -148,4 +149,4 @@ def environment(ctx: Context, installed: Installation) -> dict[str, str]:
         ours["CXX"] = str(installed.compiler)
     if ctx.settings.api_key:
         users["VLLM_API_KEY"] = ctx.settings.api_key.get_secret_value()
-    return ours | users | hugging_face_variables(ctx) | socks.variables(ctx)
+    return ours | users | hugging_face_variables(ctx)

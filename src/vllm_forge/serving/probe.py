@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -24,18 +24,6 @@ _INFERENCE = ("/invocations", "/classify", "/pooling", "/score", "/rerank", "/to
 """Outside of the prefixes that vLLM guards."""
 _NOISE = 0.05
 """How far a text's values may move, against their size, when it is sent with other texts."""
-
-
-def _lines(response: requests.Response) -> Iterator[bytes]:
-    """Each as soon as it is whole. For that, `iter_lines` takes quadratic time on a long one."""
-    line = bytearray()
-    for byte in response.iter_content(1):
-        if byte in b"\r\n":
-            yield bytes(line)
-            line.clear()
-        else:
-            line += byte
-    yield bytes(line)
 
 
 def _agree(ask: Callable[[Sequence[str]], list[list[float]]]) -> list[list[float]]:
@@ -101,29 +89,22 @@ class Probe(Client):
         if reply["role"] != "assistant" or not said:
             raise Mismatch(f"the chat reply is {reply}")
 
-    def _events(self) -> Iterator[Any]:
-        options = {"stream": True, "stream_options": {"include_usage": True}}
-        response = self.post("completions", prompt=_PROMPT, max_tokens=_TIMED_TOKENS, **options)
-        for line in _lines(response):
-            if line.startswith(b"data:"):
-                if (data := line.removeprefix(b"data:").strip()) == b"[DONE]":
-                    return
-                yield json.loads(data)
-        raise Mismatch("the stream ended without [DONE]")
-
     def streaming(self) -> None:
         whole, began = self._choice()["text"], time.monotonic()
-        pieces, times, count = [], [], 0
-        for event in self._events():
-            count = (event.get("usage") or {}).get("completion_tokens", count)
-            for choice in event["choices"]:
-                pieces.append(choice["text"])
-                times.append(time.monotonic())
+        options = {"stream": True, "stream_options": {"include_usage": True}}
+        response = self.post("completions", prompt=_PROMPT, max_tokens=_TIMED_TOKENS, **options)
+        seconds, lines = time.monotonic() - began, response.content.splitlines()
+        data = [line[5:].strip() for line in lines if line.startswith(b"data:")]
+        if b"[DONE]" not in data:
+            raise Mismatch("the stream ended without [DONE]")
+        events = list(map(json.loads, data[: data.index(b"[DONE]")]))
+        pieces = [choice["text"] for event in events for choice in event["choices"]]
         if not pieces or not "".join(pieces).startswith(whole.rstrip("\ufffd")):
             raise Mismatch(f"it streamed {''.join(pieces)[:80]!r}, and otherwise gave {whole!r}")
-        self.speed["first_token_seconds"] = round(times[0] - began, 3)
+        count = (events[-1].get("usage") or {}).get("completion_tokens") or len(pieces)
+        self.speed["first_token_seconds"] = round(response.elapsed.total_seconds(), 3)
         # From the request on: behind a proxy that buffers, the pieces all come at once.
-        self.speed["tokens_per_second"] = round((count or len(pieces)) / (times[-1] - began), 1)
+        self.speed["tokens_per_second"] = round(count / seconds, 1)
 
     def vision(self) -> None:
         red, blue, plain = map(self.look, ((255, 0, 0), (0, 0, 255), None))
@@ -153,8 +134,7 @@ class Probe(Client):
         keyless = replace(self._endpoint, key=None)
 
         def status(path: str, body: object = None) -> int:
-            with keyless.request(path, body, seconds=LIST_SECONDS) as response:
-                return response.status_code
+            return keyless.request(path, body, seconds=LIST_SECONDS).status_code
 
         if not self._endpoint.key or status("models") != requests.codes.unauthorized:
             raise NotOffered("it needs no key")

@@ -8,10 +8,11 @@ from dataclasses import asdict, dataclass
 from vllm_forge.errors import HostError, RequestError
 from vllm_forge.host.numa import Node
 from vllm_forge.host.resources import GIB, MIB
-from vllm_forge.serving import fit, launch, support
-from vllm_forge.serving.assessment import Assessment
-from vllm_forge.serving.config import UnknownShape
-from vllm_forge.serving.fit import Fit, Overrides
+from vllm_forge.models import fit, support
+from vllm_forge.models.assessment import Assessment
+from vllm_forge.models.config import UnknownShape
+from vllm_forge.models.fit import Fit, Overrides
+from vllm_forge.serving import launch
 
 _LEAST_CACHE = 64 * MIB
 """For a model that keeps nothing. vLLM takes 0 to mean its default."""

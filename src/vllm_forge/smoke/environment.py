@@ -16,7 +16,7 @@ from vllm_forge.envs.toolchain import Toolchain
 from vllm_forge.errors import CheckError, DownloadError, HostError, RequestError
 from vllm_forge.matrix import catalog
 from vllm_forge.matrix.schema import Platform
-from vllm_forge.serving.hubs import hugging_face_variables
+from vllm_forge.models.hubs import hugging_face_variables
 from vllm_forge.smoke.levels import Scope
 from vllm_forge.store.digest import file_sha256
 

@@ -28,48 +28,17 @@ else:
 MAX_FILES = 200_000
 MAX_SOURCE_GIB = 4
 
-_KINDS = {
-    b"\x1f\x8b": "gz",
-    b"BZh": "bz2",
-    b"\xfd7zXZ\0": "xz",
-    b"\x5d\0\0": "xz",  # the older .lzma
-    b"PK\3\4": "zip",
-    b"PK\7\x08": "split zip",
-    b"\x28\xb5\x2f\xfd": "Zstandard",
-    b"7z\xbc\xaf": "7z",
-    b"Rar!\x1a": "RAR",
-}
-_ZIP_METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA)
-_OTHER_ZIP_METHODS = {9: "Deflate64", 93: "Zstandard", 95: "XZ", 98: "PPMd"}
-_ZIP_ENCRYPTED, _ZIP_UTF8 = 0x1, 0x800
+_ZIP_UTF8 = 0x800
 _DAMAGE = (
     *(tarfile.TarError, zipfile.BadZipFile, lzma.LZMAError, zlib.error, struct.error),
-    *(EOFError, KeyError, NotImplementedError, OSError, OverflowError, RecursionError, ValueError),
+    *(EOFError, KeyError, OSError, OverflowError, RuntimeError, ValueError),
 )
 _NOT_THE_HOSTS = (
     *(None, errno.EEXIST, errno.EINVAL, errno.EISDIR),
     *(errno.ELOOP, errno.ENAMETOOLONG, errno.ENOTDIR),
 )
 """gzip and bz2 report damage as an OSError without a number. The others come of members' names."""
-_UNPACK_IT = "Unpack it yourself, and name the folder."
 _NO_LINKS = "Pack it again with the real files in place of links, as `tar -h` does."
-
-
-def _kind(path: Path) -> str | None:
-    """By its first bytes, so that an archive that is cut off is still known for one."""
-    with path.open("rb") as file:
-        head = file.read(tarfile.BLOCKSIZE)
-    try:
-        tarfile.TarInfo.frombuf(head, "utf-8", "surrogateescape")
-    except tarfile.HeaderError:
-        known = (kind for start, kind in _KINDS.items() if head.startswith(start))
-        other = "tar" if head[257:262] == b"ustar" else "zip" if zipfile.is_zipfile(path) else None
-        return next(known, other)
-    return "tar"
-
-
-def is_archive(path: Path) -> bool:
-    return _kind(path) is not None
 
 
 def _refusal(archive: Path, cause: str, advice: str) -> RequestError:
@@ -88,8 +57,8 @@ def _refuse_if_huge(archive: Path, sizes: Iterable[int], max_gib: int) -> None:
             )
 
 
-def _untar(archive: Path, kind: str, folder: Path, max_gib: int) -> None:
-    with tarfile.open(archive, f"r:{kind}") as tar:  # type: ignore[call-overload]
+def _untar(archive: Path, folder: Path, max_gib: int) -> None:
+    with tarfile.open(archive) as tar:
         _refuse_if_huge(archive, (member.size for member in tar), max_gib)
         end = tar.offset
         tar.extractall(folder, filter="data")
@@ -115,17 +84,6 @@ def _correct_names(items: list[zipfile.ZipInfo]) -> None:
             item.filename = item.filename.replace("\\", "/")
 
 
-def _check_member(archive: Path, item: zipfile.ZipInfo) -> None:
-    if item.flag_bits & _ZIP_ENCRYPTED:
-        raise _refusal(archive, f"{item.filename} in it is encrypted", _UNPACK_IT)
-    if (method := item.compress_type) not in _ZIP_METHODS:
-        name = _OTHER_ZIP_METHODS.get(method, f"method {method}")
-        cause = f"{item.filename} in it is compressed with {name}, which we cannot read"
-        raise _refusal(archive, cause, _UNPACK_IT)
-    if not item.filename or b"PK\1\2" in item.comment:  # a wrong length hides the next members
-        raise zipfile.BadZipFile("its list of files is wrong")
-
-
 def _unzip(archive: Path, folder: Path, max_gib: int) -> None:
     """zipfile itself would drop modes, and write a link as a file that holds the target's name."""
     links = {}
@@ -134,7 +92,8 @@ def _unzip(archive: Path, folder: Path, max_gib: int) -> None:
         _refuse_if_huge(archive, (item.file_size for item in items), max_gib)
         _correct_names(items)
         for item in items:
-            _check_member(archive, item)
+            if not item.filename or b"PK\1\2" in item.comment:  # a wrong length hides members
+                raise zipfile.BadZipFile("its list of files is wrong")
             if item.is_dir():
                 zipped.read(item)  # which compares its name with the other copy of that name
             path, mode = Path(zipped.extract(item, folder)), item.external_attr >> 16
@@ -152,14 +111,8 @@ def _unzip(archive: Path, folder: Path, max_gib: int) -> None:
 
 
 def _extract(archive: Path, folder: Path, max_gib: int) -> None:
-    kind = _kind(archive) or "tar"
     try:
-        if kind == "zip":
-            _unzip(archive, folder, max_gib)
-        elif kind in ("tar", "gz", "bz2", "xz"):
-            _untar(archive, kind, folder, max_gib)
-        else:
-            raise _refusal(archive, f"it is a {kind} archive, which we cannot read", _UNPACK_IT)
+        (_untar if tarfile.is_tarfile(archive) else _unzip)(archive, folder, max_gib)
     except (tarfile.AbsoluteLinkError, tarfile.LinkOutsideDestinationError) as error:
         cause = f"{error.tarinfo.name} is a link to {error.tarinfo.linkname}, outside the archive"
         raise _refusal(archive, cause, _NO_LINKS) from error
@@ -168,18 +121,17 @@ def _extract(archive: Path, folder: Path, max_gib: int) -> None:
     except _DAMAGE as error:
         if isinstance(error, OSError) and error.errno not in _NOT_THE_HOSTS:
             raise
-        what = "zip" if kind == "zip" else "tar"
-        cause = f"it is cut off, damaged or not a {what} archive ({error})"
-        raise _refusal(archive, cause, "Download or make the archive again.") from error
+        cause = f"it is cut off, damaged, or not a tar or zip archive that we can read ({error})"
+        raise _refusal(archive, cause, "Get it again, or unpack it and name the folder.") from error
 
 
 def is_from_git(archive: Path) -> bool:
     """`git archive` writes the commit as a comment, and packs only what git tracks."""
-    if _kind(archive) == "zip":
+    if not tarfile.is_tarfile(archive):
         with zipfile.ZipFile(archive) as zipped:
             comment = zipped.comment.decode("latin-1")
     else:
-        with tarfile.open(archive, f"r:{_kind(archive) or 'tar'}") as tar:  # type: ignore[call-overload]
+        with tarfile.open(archive) as tar:
             comment = tar.pax_headers.get("comment", "")
     return bool(re.fullmatch(r"[0-9a-f]{40,64}", comment))
 

@@ -56,7 +56,7 @@ def locate(ctx: Context, name: str, pin: Pin, path: Path | None) -> Dep:
         return Dep(name, pin)
     shown, folder, packed = readable(path), path, None
     if not path.is_dir():
-        if not (path.is_file() and archive.is_archive(path)):
+        if not path.is_file():
             raise RequestError(
                 f"{shown} is neither a folder nor a tar or zip archive.",
                 "Unpack it, and name the folder.",

@@ -12,10 +12,10 @@ from pathlib import Path
 from packaging.utils import canonicalize_name, parse_sdist_filename, parse_wheel_filename
 from packaging.version import Version
 
-from vllm_forge import indexes
 from vllm_forge.context import Context
 from vllm_forge.errors import DownloadError
 from vllm_forge.matrix.schema import Archive
+from vllm_forge.network import indexes
 from vllm_forge.settings import FLAT
 from vllm_forge.store import download
 from vllm_forge.store.digest import file_sha256

@@ -118,7 +118,7 @@ def _locate(
     path = options.user_path(text)
     if path.is_dir():
         return path.resolve().name, *_on_disk(ctx, recognised(path), shown)
-    if not path.is_file() or path.suffix == ".whl" or not archive.is_archive(path):
+    if not path.is_file() or path.suffix == ".whl":
         raise RequestError(
             f"{shown} is not a source folder, a tar or zip archive, or a git URL.",
             f"Check {option}.",

@@ -1,4 +1,4 @@
-"""The patched source tree: the user's patches, then ours, then the backend's additions."""
+"""The patched source tree: the user's patches, then ours, then the backend's own changes."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from vllm_forge.store.sync import sync
 Patch = patches.Patch | NamedPatch
 
 
-class Additions(Protocol):
+class SourceChanges(Protocol):
     """A backend's changes to the source beyond its patches."""
 
     @property
@@ -115,7 +115,7 @@ def _check_copies(origin: Source, tree: Path) -> None:
 
 
 def change(
-    tree: Path, changes: Sequence[Patch], additions: Additions | None, release: str | None
+    tree: Path, changes: Sequence[Patch], own: SourceChanges | None, release: str | None
 ) -> None:
     """`release` is written where an archive of vLLM has it and a checkout has not."""
     if release:
@@ -125,10 +125,10 @@ def change(
     users = [patch for patch in changes if patch.origin == "user"]
     for patch in users:
         apply(patch, tree)
-    left_out = additions.examine(tree) if additions else ()
+    left_out = own.examine(tree) if own else ()
     ours = {Path(patch.name).stem: patch for patch in changes if patch.origin == "forge"}
     steps = [(name, partial(apply, patch)) for name, patch in ours.items() if name not in left_out]
-    for name, step in steps + ([(additions.name, additions.add_to)] if additions else []):
+    for name, step in steps + ([(own.name, own.add_to)] if own else []):
         try:
             step(tree)
         except NotFound as error:
@@ -139,14 +139,14 @@ def prepare(
     ctx: Context,
     origin: Source,
     changes: Sequence[Patch],
-    additions: Additions | None = None,
+    own: SourceChanges | None = None,
     release: str | None = None,
 ) -> Source:
     """A copy of `origin`, after `change`."""
 
     def make(folder: Path) -> None:
         sync(unpacked(ctx, origin), folder / "tree")
-        change(folder / "tree", changes, additions, release)
+        change(folder / "tree", changes, own, release)
         _check_copies(origin, folder / "tree")
         snapshot.copy_linked_folders(ctx, folder / "tree", "the patched source")
 
@@ -154,7 +154,7 @@ def prepare(
         origin.key,
         origin.links,
         [patch.key for patch in changes],
-        additions and [additions.name, additions.key],
+        own and [own.name, own.key],
         release,
     ]
     folder = ctx.store.entry("sources", inputs, make)

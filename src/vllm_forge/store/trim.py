@@ -122,7 +122,7 @@ def _items(root: Path) -> Iterator[Item]:
 
 
 @dataclass
-class Outcome:
+class Report:
     size: int
     """Bytes that the cache holds afterwards."""
     removed: list[tuple[Item, int]] = field(default_factory=list)
@@ -130,31 +130,31 @@ class Outcome:
     in_use: list[Item] = field(default_factory=list)
 
 
-def trim(root: Path, max_age: float | None, max_size: int | None, *, really: bool) -> Outcome:
+def trim(root: Path, max_age: float | None, max_size: int | None, *, really: bool) -> Report:
     """`max_age` is in seconds. What killed runs left in the scratch folder always goes."""
     items = sorted(_items(root), key=lambda item: (item.kind != SCRATCH, item.last_used))
     holders = Counter(inode for item in items for inode in item.blocks)
     sizes = {inode: size for item in items for inode, size in item.blocks.items()}
-    outcome, done = Outcome(sum(sizes.values())), set()
+    report, done = Report(sum(sizes.values())), set()
     uv = next((item for item in items if item.kind == UV), None)
 
     def take(item: Item) -> bool:
         done.add(item)
         if not item.remove(really=really):
-            outcome.in_use.append(item)
+            report.in_use.append(item)
             return False
         holders.subtract(item.blocks.keys())
         freed = sum(sizes[inode] for inode in item.blocks if not holders[inode])
-        outcome.size -= freed
-        outcome.removed.append((item, freed))
+        report.size -= freed
+        report.removed.append((item, freed))
         return True
 
     for item in items:
         too_old = max_age is not None and time.time() - item.last_used >= max_age
-        too_much = max_size is not None and outcome.size > max_size
+        too_much = max_size is not None and report.size > max_size
         if item in done or not (too_old or too_much or item.kind == SCRATCH):
             continue
         # Or uv's links to an environment's files would keep all of its space taken.
         if take(item) and uv and uv not in done and not uv.blocks.keys().isdisjoint(item.blocks):
             take(uv)
-    return outcome
+    return report

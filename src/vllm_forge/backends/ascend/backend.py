@@ -7,23 +7,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from vllm_forge.backends.ascend import (
-    artifact,
-    cann,
-    container,
-    doctor,
-    host,
-    launcher,
-    listing,
-    published,
-    recipe,
-    request,
-    schema,
-    shipment,
-    stacks,
-)
-from vllm_forge.backends.ascend.audit import settings_for
+from vllm_forge.backends.ascend import container, recipe, request, schema, shipment
+from vllm_forge.backends.ascend.checks import artifact
+from vllm_forge.backends.ascend.checks.audit import settings_for
+from vllm_forge.backends.ascend.host import cann, doctor, hardware, launcher
 from vllm_forge.backends.ascend.job import AscendJob
+from vllm_forge.backends.ascend.releases import new_release, published, stacks
 from vllm_forge.backends.ascend.schema import Ascend
 from vllm_forge.backends.protocol import Backend, Rows
 from vllm_forge.context import Context
@@ -31,7 +20,7 @@ from vllm_forge.envs import records
 from vllm_forge.envs.uv import Venv
 from vllm_forge.errors import HostError
 from vllm_forge.host.numa import Node
-from vllm_forge.serving.installation import OURS
+from vllm_forge.installing.installation import OURS
 from vllm_forge.settings import usual_index
 from vllm_forge.wheels.manifest import Manifest
 from vllm_forge.wheels.wheel import Wheel
@@ -46,8 +35,8 @@ class AscendBackend(Backend):
     audit = staticmethod(artifact.audit)
     smoke = staticmethod(artifact.smoke)
     examine_host = staticmethod(doctor.examine)
-    check_hardware = staticmethod(host.check_hardware)
-    machine = staticmethod(host.machine)
+    check_hardware = staticmethod(hardware.check_hardware)
+    machine = staticmethod(hardware.machine)
 
     def releases(self, target: str) -> list[str]:
         return [each.stack.vllm for each in self._stacks(target)]
@@ -59,10 +48,10 @@ class AscendBackend(Backend):
         return stacks.default().stack.vllm
 
     def newer_plugins(self, ctx: Context) -> dict[str, str | None]:
-        return {published.NAME: listing.newer(ctx)}
+        return {published.NAME: new_release.newer(ctx)}
 
     def list_release(self, ctx: Context) -> dict[str, Any] | None:
-        return listing.write(ctx) if ctx.settings.plugin else None
+        return new_release.write(ctx) if ctx.settings.plugin else None
 
     def describe(self, ctx: Context, target: str) -> dict[str, Any]:
         own, fields = (
@@ -107,7 +96,7 @@ class AscendBackend(Backend):
     def server_environment(
         self, ctx: Context, venv: Venv, nodes: Sequence[Node], env: dict[str, str]
     ) -> dict[str, str]:
-        found = host.device(ctx).cann
+        found = hardware.device(ctx).cann
         assert found is not None
         if (venv.bin / "g++").resolve().is_relative_to((venv.root / OURS).resolve()):
             raise HostError(
@@ -121,7 +110,7 @@ class AscendBackend(Backend):
 
     def check_installed(self, ctx: Context, venv: Venv) -> None:
         if "triton-ascend" in records.installed(venv.site_packages):
-            found = host.device(ctx).cann
+            found = hardware.device(ctx).cann
             assert found is not None
             launcher.check(ctx, venv, found)
 

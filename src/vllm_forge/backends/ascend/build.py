@@ -9,11 +9,14 @@ from typing import Any
 from packaging.version import Version
 
 from vllm_forge.backends import common, provenance, upstream
-from vllm_forge.backends.ascend import audit, empty, kernels, lock, plugin, recipe
-from vllm_forge.backends.ascend.cann import Cann
-from vllm_forge.backends.ascend.checks import AscendChecks
-from vllm_forge.backends.ascend.host import Device
+from vllm_forge.backends.ascend import lock, recipe
+from vllm_forge.backends.ascend.checks import audit
+from vllm_forge.backends.ascend.checks.running import AscendChecks
+from vllm_forge.backends.ascend.compile import empty, kernels
+from vllm_forge.backends.ascend.host.cann import Cann
+from vllm_forge.backends.ascend.host.hardware import Device
 from vllm_forge.backends.ascend.plan import AscendPlan
+from vllm_forge.backends.ascend.releases import plugin
 from vllm_forge.backends.protocol import Build, Sources
 from vllm_forge.context import Context
 from vllm_forge.envs import ccache, python, runtime, uv

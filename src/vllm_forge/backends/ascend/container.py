@@ -9,7 +9,8 @@ from typing import Any
 
 from packaging.version import Version
 
-from vllm_forge.backends.ascend import picking, plan, plugin, recipe
+from vllm_forge.backends.ascend import plan, recipe
+from vllm_forge.backends.ascend.releases import default_stack, plugin
 from vllm_forge.backends.ascend.request import from_settings
 from vllm_forge.bundles import engine, toolkit
 from vllm_forge.bundles.folder import build_context
@@ -26,7 +27,7 @@ _PASSED_ON = {"target", "plugin", "local_version", "build_number", "mirror"}
 
 def write(ctx: Context) -> dict[str, Any]:
     settings = ctx.settings
-    request = picking.pick(ctx, from_settings(settings, ctx.host))
+    request = default_stack.pick(ctx, from_settings(settings, ctx.host))
     target, chosen = request.target, plugin.identify(ctx, request)
     # A mistake costs less here than inside the image.
     own_deps = options.deps(settings.dep, target.name, chosen.deps)

@@ -6,10 +6,12 @@ from dataclasses import asdict
 from typing import Any
 
 from vllm_forge.backends import common
-from vllm_forge.backends.ascend import host, plugin, recipe
+from vllm_forge.backends.ascend import recipe
 from vllm_forge.backends.ascend.build import PUBLISHED, AscendBuild
-from vllm_forge.backends.ascend.checks import AscendChecks
+from vllm_forge.backends.ascend.checks.running import AscendChecks
+from vllm_forge.backends.ascend.host import hardware
 from vllm_forge.backends.ascend.plan import make as make_plan
+from vllm_forge.backends.ascend.releases import plugin
 from vllm_forge.backends.ascend.request import AscendRequest
 from vllm_forge.backends.protocol import Job, Sources
 from vllm_forge.context import Context
@@ -24,9 +26,9 @@ class AscendJob(Job):
     def __init__(self, ctx: Context, request: AscendRequest) -> None:
         self._ctx, target = ctx, request.target
         common.check_host(ctx, target.name, target.arches)
-        self._device = host.device(ctx)
+        self._device = hardware.device(ctx)
         if not (ctx.settings.arch or ctx.settings.kernels != "auto"):  # so it is for this host
-            host.refuse_unsupported(self._device.chips)
+            hardware.refuse_unsupported(self._device.chips)
         self.plan = plan = make_plan(ctx, request, self._device.cann)
         self._checks = AscendChecks(
             ctx, target, plan.platform, self._device, plan.plugin.stack.cann

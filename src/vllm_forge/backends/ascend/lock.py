@@ -13,10 +13,10 @@ from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
-from vllm_forge import indexes
 from vllm_forge.backends import common, upstream
-from vllm_forge.backends.ascend import pins, plan, published, recipe
-from vllm_forge.backends.ascend.plugin import Plugin
+from vllm_forge.backends.ascend import plan, recipe
+from vllm_forge.backends.ascend.releases import pins, published
+from vllm_forge.backends.ascend.releases.plugin import Plugin
 from vllm_forge.backends.ascend.request import AscendRequest
 from vllm_forge.backends.ascend.schema import AscendTarget, Stack
 from vllm_forge.context import Context
@@ -25,6 +25,7 @@ from vllm_forge.envs.own_wheels import OwnWheel
 from vllm_forge.envs.python import Python
 from vllm_forge.matrix import catalog
 from vllm_forge.matrix.schema import Platform, RequirementRules
+from vllm_forge.network import indexes
 from vllm_forge.sources import listing, tree
 
 

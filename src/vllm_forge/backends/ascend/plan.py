@@ -6,9 +6,11 @@ from dataclasses import dataclass
 
 from packaging.version import Version
 
-from vllm_forge.backends.ascend import choice, picking, plugin, recipe, stacks
-from vllm_forge.backends.ascend.cann import Cann
-from vllm_forge.backends.ascend.plugin import Plugin
+from vllm_forge.backends.ascend import recipe
+from vllm_forge.backends.ascend.compile import kernel_choice
+from vllm_forge.backends.ascend.host.cann import Cann
+from vllm_forge.backends.ascend.releases import default_stack, plugin, stacks
+from vllm_forge.backends.ascend.releases.plugin import Plugin
 from vllm_forge.backends.ascend.request import OLDEST_GLIBC, AscendRequest
 from vllm_forge.backends.ascend.schema import Stack
 from vllm_forge.context import Context
@@ -66,14 +68,16 @@ class AscendPlan:
 
     @property
     def folder(self) -> str:
-        """The result's name under dist/<target>/. Only the same request gives the same name."""
-        request, stack = self.request, self.plugin.stack
-        words = [self.version, *([str(request.build_number)] if request.build_number else [])]
-        words.append(request.arch)
-        if self.python.minor != python.default(stack.pythons):
-            words.append("py" + self.python.minor.replace(".", ""))
-        if Version(self.platform.lock_glibc) < Version(self.plugin.listed.glibc):
-            words.append("glibc" + self.platform.lock_glibc.replace(".", ""))
+        request, stack, glibc = self.request, self.plugin.stack, self.platform.lock_glibc
+        words = [
+            options.result_folder(
+                self.version,
+                request.build_number,
+                request.arch,
+                py=(self.python.minor, python.default(stack.pythons)),
+                glibc=(glibc, max(glibc, self.plugin.listed.glibc, key=Version)),
+            )
+        ]
         if self.plugin_version != stack.vllm:
             words.append(f"plugin{self.plugin_version}")
         return "-".join([*words, *["prebuilt"] * isinstance(self.kernels, Archive)])
@@ -109,13 +113,13 @@ def vllm_origin(ctx: Context, request: AscendRequest, stack: Stack) -> Origin:
 
 def make(ctx: Context, request: AscendRequest, found: Cann | None) -> AscendPlan:
     environment.check_model(ctx)
-    request = picking.pick(ctx, request, found)
-    choice.refuse_early(ctx, request, found)
+    request = default_stack.pick(ctx, request, found)
+    kernel_choice.refuse_early(ctx, request, found)
     chosen = plugin.identify(ctx, request)
     changes = tree.series(request.patches, chosen.listed.patches)
     stack = chosen.stack
     interpreter = python.choose(ctx, stack.pythons)
-    kernels = choice.kernels(ctx, request, chosen, interpreter.minor, found)
+    kernels = kernel_choice.kernels(ctx, request, chosen, interpreter.minor, found)
     compiles = isinstance(kernels, Cann) and request.target.kernel_folder in stack.operators
     pins = chosen.deps if compiles else {}
     supplied = options.deps(ctx.settings.dep, f"This build of {request.target.name}", pins)

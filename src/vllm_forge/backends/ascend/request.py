@@ -8,7 +8,8 @@ from pathlib import Path
 
 from packaging.version import InvalidVersion, Version
 
-from vllm_forge.backends.ascend import recipe, schema, stacks
+from vllm_forge.backends.ascend import recipe, schema
+from vllm_forge.backends.ascend.releases import stacks
 from vllm_forge.backends.ascend.schema import Ascend, AscendTarget, Stack
 from vllm_forge.errors import RequestError, invalid_choice
 from vllm_forge.host.cpu import Host

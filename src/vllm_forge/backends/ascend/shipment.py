@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from packaging.version import Version
 
-from vllm_forge.backends.ascend import lock, picking, plan, plugin, recipe
+from vllm_forge.backends.ascend import lock, plan, recipe
+from vllm_forge.backends.ascend.releases import default_stack, plugin
 from vllm_forge.backends.ascend.request import cann_option, from_settings
 from vllm_forge.bundles.inputs import Inputs
 from vllm_forge.bundles.shipment import Shipment
@@ -18,7 +19,10 @@ from vllm_forge.sources import deps, listing
 
 def gather(ctx: Context, inputs: Inputs) -> Shipment:
     """With what both kinds of --kernels need, since only the other machine knows if it has CANN."""
-    asked, kernels = picking.pick(ctx, from_settings(ctx.settings, ctx.host)), ctx.settings.kernels
+    asked, kernels = (
+        default_stack.pick(ctx, from_settings(ctx.settings, ctx.host)),
+        ctx.settings.kernels,
+    )
     if cann_option(ctx.settings)[1]:
         raise RequestError("A bundle cannot hold CANN.", "Give --cann a version, or leave it out.")
     chosen = plugin.identify(ctx, asked)

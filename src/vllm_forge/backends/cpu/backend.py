@@ -9,17 +9,9 @@ from typing import Any, cast
 from packaging.version import Version
 
 from vllm_forge import process
-from vllm_forge.backends.cpu import (
-    artifact,
-    host,
-    listing,
-    recipe,
-    release,
-    request,
-    schema,
-    shipment,
-    tuning,
-)
+from vllm_forge.backends.cpu import host, new_release, recipe, release, request, schema, shipment
+from vllm_forge.backends.cpu.checks import artifact
+from vllm_forge.backends.cpu.compile import tuning
 from vllm_forge.backends.cpu.job import CpuJob
 from vllm_forge.backends.protocol import Backend, Job, Rows
 from vllm_forge.context import Context, Failure
@@ -37,7 +29,7 @@ _LOAD = "from vllm import _cpu_variant; _cpu_variant.load()"
 class CpuBackend(Backend):
     name = "cpu"
     targets = staticmethod(schema.targets)
-    list_release = staticmethod(listing.lock)
+    list_release = staticmethod(new_release.lock)
     shipment = staticmethod(shipment.gather)
     audit = staticmethod(artifact.audit)
     smoke = staticmethod(artifact.smoke)

@@ -3,28 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from vllm_forge.backends import common, provenance
-from vllm_forge.backends.cpu import (
-    abilities,
-    additions,
-    compile,
-    deps,
-    libraries,
-    metadata,
+from vllm_forge.backends.cpu import metadata, recipe
+from vllm_forge.backends.cpu.checks import abilities
+from vllm_forge.backends.cpu.checks.audit import VARIANTS_FILE, CpuAudit
+from vllm_forge.backends.cpu.checks.running import run_checks
+from vllm_forge.backends.cpu.compile import (
+    arm_libraries,
+    bundled_libraries,
+    cmake,
     ninja,
     project,
-    recipe,
-    tuning,
+    source_changes,
 )
-from vllm_forge.backends.cpu.audit import VARIANTS_FILE, CpuAudit
-from vllm_forge.backends.cpu.checks import run_checks
-from vllm_forge.backends.cpu.failures import TuningDoesNotCompile
-from vllm_forge.backends.cpu.inputs import BuildInputs
+from vllm_forge.backends.cpu.plan import CpuPlan
 from vllm_forge.backends.protocol import Build, Sources
 from vllm_forge.context import Context
 from vllm_forge.envs import python, runtime, toolchain
@@ -40,13 +36,13 @@ _TCMALLOC = "vllm/libs/libtcmalloc_minimal.so.4"
 
 
 class CpuBuild(Build):
-    def __init__(self, ctx: Context, inputs: BuildInputs, sources: Sources) -> None:
-        self._ctx, self._inputs, self._sources = ctx, inputs, sources
-        plan, platform = inputs.plan, inputs.plan.platform
-        self._python = python.provide(ctx, inputs.python)
+    def __init__(self, ctx: Context, plan: CpuPlan, sources: Sources) -> None:
+        self._ctx, self._plan, self._sources = ctx, plan, sources
+        platform = plan.platform
+        self._python = python.provide(ctx, plan.interpreter)
         self._toolchain = toolchain.prepare(ctx, platform)
         packages = catalog.conda_lock(platform.toolchains[ctx.host.arch])
-        self._licences = libraries.licences(ctx, packages)
+        self._licences = bundled_libraries.licences(ctx, packages)
         self._tools = common.build_tools(ctx, self._python)
         self._builder = ninja.prepare(ctx, self._toolchain, self._tools)
         self._python_headers = None
@@ -60,36 +56,36 @@ class CpuBuild(Build):
         self._shared: environment.CheckEnvironment | None = None
         memory_mib = self._builder.jobs * recipe.load().job_memory_mib + environment.MEMORY_MIB
         self.prepares_checks_meanwhile = (
-            inputs.scope.runs("kernels")
+            plan.scope.runs("kernels")
             and not ctx.settings.model  # which may be of any size
             and resources.free_memory() >= memory_mib * resources.MIB
         )
 
         self._built: dict[str, Path] = {}
         self._variants: tuple[VariantBuilt, ...] = ()
-        self.libraries = deps.stages(ctx, sources, self._builder, self._built)
+        self.libraries = arm_libraries.stages(ctx, sources, self._builder, self._built)
         self.environment_summary = (
             f"Python {self._python.version}, GCC {self._toolchain.gcc}, torch {self._torch.version}"
         )
         self.compile_summary = ", ".join(variant.name for variant in plan.variants)
 
     def prepare_checks(self, ctx: Context) -> None:
-        inputs, source = self._inputs, self._sources["vllm"].path
+        plan, source = self._plan, self._sources["vllm"].path
         self._shared = environment.prepare(
-            ctx, inputs.plan.platform, inputs.scope, self._python, self.lock, source
+            ctx, plan.platform, plan.scope, self._python, self.lock, source
         )
 
     def environments(self) -> dict[str, Any]:
         return {
-            "target": self._inputs.plan.target.name,
-            "python": common.describe_python(self._inputs.python, self._python),
+            "target": self._plan.target.name,
+            "python": common.describe_python(self._plan.interpreter, self._python),
             "compiler": str(self._toolchain.tool("g++")),
             "torch": {"version": self._torch.version, "flavour": self._torch.flavour},
             "smoke_environment": self._shared and str(self._shared.dependencies.root),
         }
 
-    def _run_cmake(self, configure_only: bool = False) -> Path:
-        plan, source = self._inputs.plan, self._sources["vllm"]
+    def _run_cmake(self, plan: CpuPlan, configure_only: bool = False) -> Path:
+        source = self._sources["vllm"]
         places = project.Places(
             source.path,
             self._toolchain,
@@ -101,40 +97,32 @@ class CpuBuild(Build):
             self._metadata.defines,
         )
         table = self._metadata.table
-        return compile.wheel(self._ctx, plan, source, table, places, self._builder, configure_only)
+        return cmake.wheel(self._ctx, plan, source, table, places, self._builder, configure_only)
 
     def configure(self) -> Path:
-        return self._run_cmake(configure_only=True)
+        return self._run_cmake(self._plan, configure_only=True)
 
     def compile(self) -> list[Path]:
-        plan = self._inputs.plan
-        try:
-            wheel = self._run_cmake()
-        except TuningDoesNotCompile as error:
-            tuning.announce(self._ctx, error.left_out)
-            self._ctx.log.mark_recovered()
-            fewer = plan.with_tuning(plan.tuning.without(error.left_out))
-            self._inputs = replace(self._inputs, plan=fewer)
-            return self.compile()
-        self._variants = compile.variants(plan, wheel)
+        self._plan, wheel = cmake.with_fallback(self._ctx, self._plan, self._run_cmake)
+        self._variants = cmake.variants(self._plan, wheel)
         return [wheel]
 
     def package(self, compiled: Sequence[Path]) -> list[Path]:
-        bundled = libraries.portable(self._ctx, self._toolchain)
-        plan, files = self._inputs.plan, self._metadata.files
+        bundled = bundled_libraries.portable(self._ctx, self._toolchain)
+        plan, files = self._plan, self._metadata.files
         parts = repair.before_assembly(self._ctx, compiled[0], plan.platform.tag, bundled, files)
-        added = {VARIANTS_FILE: additions.variants_json(plan.target, plan.variants)}
-        facts = provenance.made_from(self._inputs.origin, self._inputs.patches)
+        added = {VARIANTS_FILE: source_changes.variants_json(plan.target, plan.variants)}
+        facts = provenance.made_from(self._plan.origin, self._plan.patches)
         facts.append(("compiler", f"GCC {self._toolchain.gcc}"))
         facts += [(f"tuning:{name}", row.sha256) for name, row in plan.tuning.record.added.items()]
         return [provenance.finish(self._ctx, parts, facts, self._bundled, files, added)]
 
     def _bundled(self, wheel: Wheel) -> list[sbom.Part]:
-        linked = (provenance.from_source(dep, self._sources[dep.name]) for dep in self._inputs.deps)
-        return [*libraries.described(self._licences, wheel), *linked]
+        linked = (provenance.from_source(dep, self._sources[dep.name]) for dep in self._plan.deps)
+        return [*bundled_libraries.described(self._licences, wheel), *linked]
 
     def audit(self, wheels: Sequence[Wheel]) -> list[Check]:
-        plan = self._inputs.plan
+        plan = self._plan
         stems = [f"vllm/{variant.module}" for variant in plan.variants]
         stems += [each.stem for each in self._metadata.extensions if not each.optional]
         held = {name.partition(".")[0] for name in wheels[0].libraries}
@@ -148,15 +136,15 @@ class CpuBuild(Build):
         return verdicts.once(self._ctx, wheels, [plan.target, sorted(expected)], audit.checks)
 
     def smoke(self, wheels: Sequence[Wheel]) -> list[Check]:
-        given = self._inputs.plan.target, self._inputs.scope, self._shared
+        given = self._plan.target, self._plan.scope, self._shared
         chosen = self._ctx.settings.cases, self._ctx.settings.all_tests
         perform = partial(run_checks, self._ctx, *given, wheels[0])
         return verdicts.once(self._ctx, wheels, [given, chosen], perform)
 
     def manifest(self, wheels: Sequence[Wheel], checks: Sequence[Check]) -> Manifest:
-        ctx, inputs, plan = self._ctx, self._inputs, self._inputs.plan
+        ctx, plan = self._ctx, self._plan
         compiler = catalog.lock_file(f"{plan.platform.toolchains[ctx.host.arch]}.toml")
-        series = {"vllm": inputs.patches}
+        series = {"vllm": plan.patches}
         return Manifest(
             target=plan.target.name,
             arch=plan.platform.arch,
@@ -177,10 +165,9 @@ class CpuBuild(Build):
                 python=plan.python,
                 cxx_compiler=True,
             ),
-            inputs=provenance.inputs(inputs.origin, recipe.FOLDER)
-            | {"toolchain": File.of(compiler)},
+            inputs=provenance.inputs(plan.origin, recipe.FOLDER) | {"toolchain": File.of(compiler)},
             toolchain=common.tool_versions(self._python) | self._toolchain.versions,
             torch=TorchUsed(version=self._torch.version, flavour=self._torch.flavour),
             checks=tuple(checks),
-            **provenance.recorded(ctx, inputs.origin, series, inputs.deps, wheels, self.lock),
+            **provenance.recorded(ctx, plan.origin, series, plan.deps, wheels, self.lock),
         )

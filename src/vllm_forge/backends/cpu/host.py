@@ -10,7 +10,9 @@ from collections.abc import Sequence
 from packaging.version import Version
 
 from vllm_forge import process
-from vllm_forge.backends.cpu import abilities, schema, tuning
+from vllm_forge.backends.cpu import schema
+from vllm_forge.backends.cpu.checks import abilities
+from vllm_forge.backends.cpu.compile import tuning
 from vllm_forge.backends.cpu.schema import Variant
 from vllm_forge.backends.protocol import HostReport, Note
 from vllm_forge.context import Context
@@ -18,7 +20,7 @@ from vllm_forge.envs.uv import Venv
 from vllm_forge.errors import HostError
 from vllm_forge.host import numa, resources
 from vllm_forge.host.numa import Node
-from vllm_forge.serving.machine import Machine
+from vllm_forge.models.machine import Machine
 from vllm_forge.wheels.manifest import Ability, Manifest
 
 _CORES_TO_SPARE_ONE = 8

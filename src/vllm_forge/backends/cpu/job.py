@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from vllm_forge.backends import common
-from vllm_forge.backends.cpu import additions, checks, recipe, seen
+from vllm_forge.backends.cpu import planning, recipe
 from vllm_forge.backends.cpu.build import CpuBuild
-from vllm_forge.backends.cpu.inputs import gather
+from vllm_forge.backends.cpu.checks import running
+from vllm_forge.backends.cpu.compile import seen, source_changes
 from vllm_forge.backends.cpu.request import CpuRequest
 from vllm_forge.backends.protocol import Job, Sources
 from vllm_forge.context import Context
@@ -24,24 +25,23 @@ _COLD_DISK_GIB = {False: 7, True: 12}
 class CpuJob(Job):
     def __init__(self, ctx: Context, request: CpuRequest) -> None:
         self._ctx = ctx
-        self.inputs = gather(ctx, request)
-        plan = self.inputs.plan
+        self.plan = plan = planning.decide(ctx, request)
         self.folder = ctx.settings.out / plan.target.name / plan.folder
-        self.required = checks.required(
-            ctx, plan.target, self.inputs.scope, plan.variants, plan.onednn != "none"
+        self.required = running.required(
+            ctx, plan.target, self.plan.scope, plan.variants, plan.onednn != "none"
         )
-        self.origin = self.inputs.origin
-        self.patch_count = len(self.inputs.patches)
+        self.origin = self.plan.origin
+        self.patch_count = len(self.plan.patches)
         common.check_host(ctx, plan.target.name, plan.platform.toolchains)
 
     def preview(self) -> dict[str, Any]:
-        ctx, inputs, plan = self._ctx, self.inputs, self.inputs.plan
+        ctx, plan = self._ctx, self.plan
         build, platform = f"-{plan.build_number}" if plan.build_number else "", plan.platform
         tags = f"{recipe.load().python_tag}-abi3-{platform.tag}"
         downloads: common.Downloads = [
-            ("source", (inputs.origin.archive,) if inputs.origin.archive else ()),
+            ("source", (plan.origin.archive,) if plan.origin.archive else ()),
             ("toolchain", catalog.conda_lock(platform.toolchains[ctx.host.arch]).packages),
-            *common.python_downloads(ctx, inputs.python, platform, inputs.scope, headers=True),
+            *common.python_downloads(ctx, plan.interpreter, platform, plan.scope, headers=True),
             *common.ccache_downloads(ctx),
         ]
         return {
@@ -56,33 +56,31 @@ class CpuJob(Job):
             "wheels": [f"vllm-{plan.version}{build}-{tags}.whl"],
             "torch": {"version": plan.release.torch, "index": ctx.settings.torch_index},
             "jobs": common.jobs(ctx, recipe.load().job_memory_mib),
-            **common.preview(
-                ctx, inputs.python, inputs.patches, inputs.deps, inputs.scope, downloads
-            ),
+            **common.preview(ctx, plan.interpreter, plan.patches, plan.deps, plan.scope, downloads),
         }
 
     def preflight(self) -> None:
         self._ctx.check_cache_path()
-        levels.refuse_if_out_of_reach(self.inputs.scope, self.required)
-        common.warn_of_disk(self._ctx, _COLD_DISK_GIB[self.inputs.scope.runs("kernels")])
+        levels.refuse_if_out_of_reach(self.plan.scope, self.required)
+        common.warn_of_disk(self._ctx, _COLD_DISK_GIB[self.plan.scope.runs("kernels")])
 
     def fetch(self) -> Sources:
-        found = {"vllm": self.inputs.origin.fetch(self._ctx)}
-        return found | {dep.name: deps.fetch(self._ctx, dep) for dep in self.inputs.deps}
+        found = {"vllm": self.plan.origin.fetch(self._ctx)}
+        return found | {dep.name: deps.fetch(self._ctx, dep) for dep in self.plan.deps}
 
     def patch(self, fetched: Sources) -> Sources:
-        inputs = self.inputs
-        release = inputs.plan.release.version if inputs.origin.snapshot else None
-        ours = additions.Additions(inputs.plan)
-        vllm = tree.prepare(self._ctx, fetched["vllm"], inputs.patches, ours, release)
-        plan = additions.fitted(inputs.plan, vllm.path)
-        additions.announce(self._ctx, plan)
+        plan = self.plan
+        release = plan.release.version if plan.origin.snapshot else None
+        ours = source_changes.CpuChanges(plan)
+        vllm = tree.prepare(self._ctx, fetched["vllm"], plan.patches, ours, release)
+        plan = source_changes.fitted(plan, vllm.path)
+        source_changes.announce(self._ctx, plan)
         skipped = {name for name in plan.misfits if not seen.replaced()[name].stays}
         applied = [
-            p for p in inputs.patches if p.origin == "user" or Path(p.name).stem not in skipped
+            p for p in plan.patches if p.origin == "user" or Path(p.name).stem not in skipped
         ]
-        self.inputs, self.patch_count = replace(inputs, plan=plan, patches=applied), len(applied)
+        self.plan, self.patch_count = replace(plan, patches=applied), len(applied)
         return {**fetched, "vllm": vllm}
 
     def environment(self, sources: Sources) -> CpuBuild:
-        return CpuBuild(self._ctx, self.inputs, sources)
+        return CpuBuild(self._ctx, self.plan, sources)

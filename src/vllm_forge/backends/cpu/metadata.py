@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from vllm_forge.backends import common, upstream
-from vllm_forge.backends.cpu import project, recipe
+from vllm_forge.backends.cpu import recipe
+from vllm_forge.backends.cpu.compile import project
 from vllm_forge.backends.cpu.plan import CpuPlan
 from vllm_forge.context import Context
 from vllm_forge.envs import extras, runtime

@@ -7,12 +7,17 @@ from dataclasses import dataclass, field, replace
 
 from packaging.version import Version
 
-from vllm_forge.backends.cpu import seen, tuning
+from vllm_forge.backends.cpu.compile import seen, tuning
+from vllm_forge.backends.cpu.compile.tuning import Selection
 from vllm_forge.backends.cpu.request import CpuRequest
 from vllm_forge.backends.cpu.schema import ONEDNN_LABELS, CpuRelease, CpuTarget, Steering, Variant
-from vllm_forge.backends.cpu.tuning import Outcome
+from vllm_forge.envs.python import Choice
 from vllm_forge.matrix import catalog, options
 from vllm_forge.matrix.schema import Platform
+from vllm_forge.smoke.levels import Scope
+from vllm_forge.sources.deps import Dep
+from vllm_forge.sources.origin import Origin, released
+from vllm_forge.sources.tree import Patch
 from vllm_forge.wheels.manifest import OneDnn
 
 
@@ -23,15 +28,24 @@ class CpuPlan:
     release: CpuRelease
     variants: tuple[Variant, ...]
     onednn: OneDnn
-    tuning: Outcome
+    tuning: Selection
     """Until the source has been patched, nothing is known to be left out."""
     version: str
     build_number: int | None
-    python: str
+    interpreter: Choice
+    origin: Origin
+    needs_all_tuning: bool
     own_source: bool
     """Whether the user has changed the source in any way."""
     misfits: Mapping[str, str] = field(default_factory=dict)
     """Our steps, apart from the tuning, that stand in for code which this source has changed."""
+    patches: Sequence[Patch] = ()
+    deps: Sequence[Dep] = ()
+    scope: Scope = field(default_factory=lambda: Scope("audit", {}))
+
+    @property
+    def python(self) -> str:
+        return self.interpreter.minor
 
     def without(self, misfits: Mapping[str, str]) -> CpuPlan:
         """`misfits` has the reason for each addition or step that does not fit the source."""
@@ -42,10 +56,10 @@ class CpuPlan:
         plan = self.with_tuning(self.tuning.without(additions))
         return replace(plan, misfits={**self.misfits, **others})
 
-    def with_tuning(self, outcome: Outcome) -> CpuPlan:
+    def with_tuning(self, selection: Selection) -> CpuPlan:
         stock = {each.name: each for each in self.target.all_variants}
-        variants = (tuning.tuned(stock[each.name], outcome.applied) for each in self.variants)
-        return replace(self, tuning=outcome, variants=tuple(variants))
+        variants = (tuning.tuned(stock[each.name], selection.applied) for each in self.variants)
+        return replace(self, tuning=selection, variants=tuple(variants))
 
     @property
     def steering(self) -> Steering:
@@ -61,14 +75,13 @@ class CpuPlan:
 
     @property
     def folder(self) -> str:
-        """The result's name under dist/<target>/. Only the same request gives the same name."""
-        words = [self.version, *([str(self.build_number)] if self.build_number else [])]
-        words.append(self.platform.arch)
-        if self.python != catalog.defaults().default_python:
-            words.append("py" + self.python.replace(".", ""))
-        if self.platform.lock_glibc != self.target.platform.lock_glibc:
-            words.append("glibc" + self.platform.lock_glibc.replace(".", ""))
-        return "-".join(words)
+        return options.result_folder(
+            self.version,
+            self.build_number,
+            self.platform.arch,
+            py=(self.python, catalog.defaults().default_python),
+            glibc=(self.platform.lock_glibc, self.target.platform.lock_glibc),
+        )
 
 
 def says_stock(local_version: str | None) -> bool:
@@ -83,7 +96,10 @@ def make(
     *,
     is_tuned: bool = True,
 ) -> CpuPlan:
-    """`own_changes` holds the hashes of the user's patches, in order, and of their own sources."""
+    """What follows from the request alone. `planning.decide` adds what depends on this host.
+
+    `own_changes` holds the hashes of the user's patches, in order, and of their own sources.
+    """
     labels = ["cpu"]
     if request.variants != request.target.variants:
         labels += [variant.label for variant in request.variants]
@@ -101,13 +117,15 @@ def make(
         release=request.release,
         variants=(*request.variants, *companions),
         onednn=onednn,
-        tuning=Outcome((), {}),
+        tuning=Selection((), {}),
         version=f"{request.release.version}+{'.'.join(labels)}",
         build_number=request.build_number,
-        python=python,
+        interpreter=Choice("conda", python, None),
+        origin=released("vllm", request.release.source),
+        needs_all_tuning=request.tuning == "on",
         own_source=bool(request.source or request.patches),
     )
-    return stock.with_tuning(Outcome(wanted, {}))
+    return stock.with_tuning(Selection(wanted, {}))
 
 
 def promised_variants(target: CpuTarget, version: Version) -> tuple[Variant, ...]:

@@ -36,6 +36,9 @@ class CpuRequest:
     patches: tuple[Path, ...]
     local_version: str | None
     build_number: int | None
+    tuning: str = "auto"
+    is_native: bool = False
+    """Whether the variant was chosen by this host's CPU."""
 
 
 def from_settings(settings: Settings, host: Host) -> CpuRequest:
@@ -64,6 +67,8 @@ def from_settings(settings: Settings, host: Host) -> CpuRequest:
         patches=tuple(options.patch_files(settings.patch)),
         local_version=options.local_version(settings.local_version, labels),
         build_number=settings.build_number,
+        tuning=settings.tuning,
+        is_native=settings.isa == "native",
         variants=_variants(settings.isa or target.isa_choices[0], target, host),
     )
 

@@ -20,12 +20,12 @@ def gather(ctx: Context, inputs: Inputs) -> Shipment:
     if arch not in platform.toolchains:
         raise invalid_choice(f"machine for {asked.target.name}", arch, platform.toolchains)
     job = CpuJob(ctx, asked)
-    needs, fetched = job.inputs, job.fetch()
-    interpreter = python.provide(ctx, needs.python)
-    made = metadata.make(ctx, needs.plan, job.patch(fetched)["vllm"], interpreter)
-    inputs.add_source("source", needs.origin)
+    plan, fetched = job.plan, job.fetch()
+    interpreter = python.provide(ctx, plan.interpreter)
+    made = metadata.make(ctx, plan, job.patch(fetched)["vllm"], interpreter)
+    inputs.add_source("source", plan.origin)
     inputs.add_patches("patch", asked.patches)
-    inputs.add_deps(needs.deps)
+    inputs.add_deps(plan.deps)
     conda = [catalog.conda_lock(platform.toolchains[arch]), *filter(None, [ccache.lock(arch)])]
     conda += [
         catalog.python_lock(interpreter.minor, each) for each in sorted({arch, platform.arch})
@@ -41,7 +41,7 @@ def gather(ctx: Context, inputs: Inputs) -> Shipment:
         own=[made.own],
         further_locks=[catalog.test_tools_lock().read_text(encoding="utf-8")],
         conda=conda,
-        archives=[fetched["vllm"].path] if needs.origin.archive else [],
-        deps=[dep for dep in needs.deps if not dep.path],
-        fixed_options={"vllm": needs.plan.release.version, "onednn": needs.plan.onednn},
+        archives=[fetched["vllm"].path] if plan.origin.archive else [],
+        deps=[dep for dep in plan.deps if not dep.path],
+        fixed_options={"vllm": plan.release.version, "onednn": plan.onednn},
     )

@@ -8,7 +8,7 @@ import shlex
 from pathlib import Path
 from typing import Any
 
-from vllm_forge.backends.cpu.steps import ATTENTION
+from vllm_forge.backends.cpu.compile.steps import ATTENTION
 from vllm_forge.envs.toolchain import Toolchain
 
 _KEPT = re.compile(r"-(?:[DUI]|std=|fopenmp|m(?!amx-fp8)).*")

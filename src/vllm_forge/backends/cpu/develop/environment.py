@@ -11,17 +11,18 @@ import tomli_w
 
 from vllm_forge import process
 from vllm_forge.backends import common, upstream
-from vllm_forge.backends.cpu import deps, libraries, metadata, ninja, request
+from vllm_forge.backends.cpu import metadata, request
+from vllm_forge.backends.cpu.compile import arm_libraries, bundled_libraries, ninja
 from vllm_forge.backends.cpu.develop import hook, state
 from vllm_forge.backends.cpu.develop.state import State
 from vllm_forge.backends.cpu.job import CpuJob
 from vllm_forge.context import Context, Failure
 from vllm_forge.envs import python, records, toolchain, uv
 from vllm_forge.errors import BuildError, HostError, RequestError
+from vllm_forge.installing import install_steps, packages, users_packages
+from vllm_forge.installing.packages import Packages
+from vllm_forge.installing.users_packages import Package
 from vllm_forge.matrix import catalog, options
-from vllm_forge.serving import filling, packages, users_packages
-from vllm_forge.serving.packages import Packages
-from vllm_forge.serving.users_packages import Package
 from vllm_forge.sources import git, scm
 from vllm_forge.sources.tree import Source
 from vllm_forge.store import files
@@ -56,7 +57,7 @@ def key(ctx: Context, checkout: Path) -> str:
 
 def _packages(ctx: Context, wanted: Packages, vllm: Package) -> uv.Venv:
     venv = uv.Venv(ctx.settings.prefix)
-    if not filling.has_python(venv, wanted.python):
+    if not install_steps.has_python(venv, wanted.python):
         if others := sorted(venv.root.glob("lib/python*/site-packages/*.dist-info")):
             minor = others[0].parents[1].name.removeprefix("python")
             if minor != wanted.python:
@@ -64,7 +65,7 @@ def _packages(ctx: Context, wanted: Packages, vllm: Package) -> uv.Venv:
                     f"{venv.root} has Python {minor}, not {wanted.python}.",
                     f"Add --python {minor}, or choose another --prefix.",
                 )
-        filling.create(ctx, wanted.python)
+        install_steps.create(ctx, wanted.python)
     site, home = venv.site_packages, venv.root / hook.HOME
     held, earlier = records.installed(site), packages.read(home)
     if "vllm" in held and site / f"{_HOOK}.py" not in records.files_of(held["vllm"]):
@@ -79,10 +80,10 @@ def _packages(ctx: Context, wanted: Packages, vllm: Package) -> uv.Venv:
     versions = {name: records.version_of(info) for name, info in held.items()}
     lacking = {n for n, pin in wanted.pins.items() if versions.get(n) != pin.version} - set(theirs)
     if theirs:
-        future = users_packages.read(held) | filling.download(ctx, wanted, lacking)
+        future = users_packages.read(held) | install_steps.download(ctx, wanted, lacking)
         users_packages.refuse_conflicts(site, theirs, future | {"vllm": vllm}, wanted.python)
-        filling.warn_of_replaced(ctx, wanted, theirs)
-    filling.fill(ctx, venv, wanted, [], lacking)
+        install_steps.warn_of_replaced(ctx, wanted, theirs)
+    install_steps.fill(ctx, venv, wanted, [], lacking)
     files.write(home / packages.FILE_NAME, wanted.model_dump_json(indent=2))
     return venv
 
@@ -123,7 +124,7 @@ def make(ctx: Context, checkout: Path) -> State:
     job = CpuJob(ctx, request.from_settings(ctx.settings, ctx.host))
     job.preflight()
     sources = job.patch(job.fetch())
-    plan, interpreter = job.inputs.plan, python.provide(ctx, job.inputs.python)
+    plan, interpreter = job.plan, python.provide(ctx, job.plan.interpreter)
     described = metadata.make(ctx, plan, sources["vllm"], interpreter)
     for_tests = uv.pins(catalog.test_tools_lock().read_text(encoding="utf-8"))
     locked = uv.pins(described.lock)
@@ -142,11 +143,11 @@ def make(ctx: Context, checkout: Path) -> State:
     venv, tools = _packages(ctx, wanted, vllm), common.build_tools(ctx, interpreter)
     _install_hook(ctx, venv, tools, described, sources["vllm"])
     gcc = toolchain.prepare(ctx, plan.platform)
-    sync(libraries.portable(ctx, gcc), home / LIBRARIES)
+    sync(bundled_libraries.portable(ctx, gcc), home / LIBRARIES)
     built: dict[str, Path] = {}
-    if job.inputs.deps:
+    if job.plan.deps:
         builder = ninja.prepare(ctx, gcc, tools)
-        for build_library in deps.stages(ctx, sources, builder, built).values():
+        for build_library in arm_libraries.stages(ctx, sources, builder, built).values():
             build_library()
     return State(
         key=made_from,

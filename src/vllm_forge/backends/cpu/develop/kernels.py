@@ -8,18 +8,19 @@ from pathlib import Path
 
 from vllm_forge import process
 from vllm_forge.backends import common
-from vllm_forge.backends.cpu import compile, ninja, project, recipe, steps
-from vllm_forge.backends.cpu.additions import Findings
+from vllm_forge.backends.cpu import recipe
+from vllm_forge.backends.cpu.compile import cmake, ninja, project, steps
+from vllm_forge.backends.cpu.compile.failures import OutputReader
+from vllm_forge.backends.cpu.compile.source_changes import Findings
 from vllm_forge.backends.cpu.develop import clangd, loaded, mirror, objects
 from vllm_forge.backends.cpu.develop.environment import LIBRARIES
 from vllm_forge.backends.cpu.develop.state import State
-from vllm_forge.backends.cpu.failures import Heed, TuningDoesNotCompile
 from vllm_forge.backends.cpu.plan import CpuPlan
 from vllm_forge.context import Context, Failure
 from vllm_forge.envs import conda, toolchain, uv
 from vllm_forge.errors import BuildError
+from vllm_forge.installing.installation import OURS
 from vllm_forge.matrix import catalog
-from vllm_forge.serving.installation import OURS
 from vllm_forge.store import files
 from vllm_forge.store.digest import file_sha256, tree_files, value_sha256
 from vllm_forge.store.sync import sync
@@ -65,17 +66,17 @@ class Kernels:
 
     def _run(self, modules: list[str]) -> list[str]:
         compiled: list[str] = []
-        ctx, places, heed = self._ctx, self._places, Heed(self._plan)
-        env = process.environment(path=[places.tools.bin]) | compile.variables(self._plan)
+        ctx, places, reader = self._ctx, self._places, OutputReader(self._plan)
+        env = process.environment(path=[places.tools.bin]) | cmake.variables(self._plan)
         failure = Failure(BuildError, "The kernels did not compile.", "Correct that and run again.")
 
         def listen(line: str) -> None:
-            heed(line)
+            reader(line)
             compiled.extend(n for n in _COMPILED.findall(line) if (self._mirror / n).is_file())
 
         defines, last = self._defines(), self._build / objects.CONFIGURED
         wanted = json.dumps(defines)
-        with heed.explaining():
+        with reader.explaining():
             if not last.exists() or last.read_text(encoding="utf-8") != wanted:
                 last.unlink(missing_ok=True)
                 if said := mirror.clear_generated(self._home):
@@ -84,7 +85,7 @@ class Kernels:
                 options = [f"-D{name}={value}" for name, value in defines.items()]
                 folders = (f"-S{self._mirror}", f"-B{self._build}")
                 options += ["--trace-expand", f"--trace-redirect={self._build / objects.TRACE}"]
-                ctx.run(["cmake", "-GNinja", *folders, *options], failure, env=env, on_line=heed)
+                ctx.run(["cmake", "-GNinja", *folders, *options], failure, env=env, on_line=reader)
                 # A generator may read files that its rule does not name.
                 clean = ["ninja", "-t", "clean", "-r", "CUSTOM_COMMAND"]
                 ctx.run(clean, failure, env=env, cwd=self._build)
@@ -131,11 +132,6 @@ class Kernels:
         try:
             with mirror.generating(home):
                 compiled = self._run(modules)
-        except TuningDoesNotCompile as error:
-            raise BuildError(
-                f"The tuning `{next(iter(error.left_out))}` does not compile with this source.",
-                "Add --tuning off.",
-            ) from error
         except BuildError as error:
             message = error.message.replace(str(self._mirror), str(self._checkout))
             raise BuildError(message, error.advice) from error

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from vllm_forge.backends.cpu import reuse
+from vllm_forge.backends.cpu.compile import reuse
 from vllm_forge.backends.cpu.develop import hook
 from vllm_forge.store import files
 from vllm_forge.store.digest import file_sha256

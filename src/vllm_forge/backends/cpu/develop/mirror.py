@@ -13,7 +13,7 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from vllm_forge.backends.cpu import additions, reuse
+from vllm_forge.backends.cpu.compile import reuse, source_changes
 from vllm_forge.backends.cpu.develop import hook, loaded, steered
 from vllm_forge.backends.cpu.develop.state import State
 from vllm_forge.backends.cpu.plan import CpuPlan
@@ -186,7 +186,7 @@ def renew(home: Path, known: State) -> None:
 
 def fitted(home: Path, known: State) -> CpuPlan:
     """The plan with the tuning that fits the checkout, as of the last `renew`."""
-    return additions.fitted(known.plan, home / hook.MIRROR)
+    return source_changes.fitted(known.plan, home / hook.MIRROR)
 
 
 @contextmanager
@@ -227,7 +227,3 @@ def take_over(home: Path) -> str | None:
     said = _set_aside(home, [name for name, each in entries.items() if not each.is_symlink()])
     files.remove_listed((Path(each) for each in entries.values() if each.is_symlink()), mirror)
     return said
-
-
-if __name__ == "__main__":  # the hook of an earlier release runs this module
-    raise SystemExit("vllm-forge has been upgraded. Run `vllm-forge develop` again.")

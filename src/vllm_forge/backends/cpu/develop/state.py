@@ -83,6 +83,8 @@ class State(Data):
     """The user's, as files or as folders of them."""
     command: str
     """The one that brings this environment up to date."""
+    broken_tuning: dict[str, str] = {}
+    """The additions that did not compile, each with the reason."""
 
     @property
     def plan(self) -> CpuPlan:
@@ -100,7 +102,8 @@ class State(Data):
             local_version="develop",
             build_number=None,
         )
-        return plan.make(request, self.python, self.onednn, is_tuned=self.is_tuned)
+        made = plan.make(request, self.python, self.onednn, is_tuned=self.is_tuned)
+        return made.without(self.broken_tuning)
 
     def save(self, home: Path) -> None:
         files.write(home / hook.STATE, self.model_dump_json(indent=2))

@@ -7,9 +7,10 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from vllm_forge.backends.cpu import additions, recipe, tuning
-from vllm_forge.backends.cpu.additions import Findings
-from vllm_forge.backends.cpu.audit import VARIANTS_FILE
+from vllm_forge.backends.cpu import recipe
+from vllm_forge.backends.cpu.checks.audit import VARIANTS_FILE
+from vllm_forge.backends.cpu.compile import source_changes, tuning
+from vllm_forge.backends.cpu.compile.source_changes import Findings
 from vllm_forge.backends.cpu.develop import hook
 from vllm_forge.backends.cpu.develop.state import State
 from vllm_forge.backends.cpu.plan import CpuPlan
@@ -51,7 +52,7 @@ def _examine(known: State, patches: list[tree.Patch], originals: Mapping[str, st
     """This reads every kernel. It is apart from the steering, which is too slow for each edit."""
     users: list[tree.Patch] = [patch for patch in patches if patch.origin == "user"]
     if not users:
-        return additions.find(known.plan, known.checkout)
+        return source_changes.find(known.plan, known.checkout)
     patched = {path for patch in users for path in patch.paths}
     read = {
         name: place
@@ -61,7 +62,7 @@ def _examine(known: State, patches: list[tree.Patch], originals: Mapping[str, st
     with tempfile.TemporaryDirectory() as temporary:
         _copy(known, users, read, Path(temporary))
         tree.change(Path(temporary), users, None, None)
-        return additions.find(known.plan, Path(temporary))
+        return source_changes.find(known.plan, Path(temporary))
 
 
 def changes(
@@ -74,15 +75,15 @@ def changes(
     signatures = {name: hook.signature(place) for name, place in read.items()}
     hashes = {name: file_sha256(Path(place)) for name, place in read.items()}
     plan, found = known.plan, _examine(known, patches, originals)
-    inputs = [hashes, [patch.key for patch in patches], found.misfits]
+    inputs = [hashes, [patch.key for patch in patches], found.misfits, known.broken_tuning]
     key = value_sha256([known.key, toolkit_sha256(), *inputs])
     if not (folder.exists() and last.exists() and last.read_text(encoding="ascii") == key):
         last.unlink(missing_ok=True)
         files.remove(folder)
         _copy(known, patches, read, folder)
-        tree.change(folder, patches, additions.Additions(plan, found), plan.release.version)
-        variants = additions.fitted(plan, folder).variants
-        files.write(folder / VARIANTS_FILE, additions.variants_json(plan.target, variants))
+        tree.change(folder, patches, source_changes.CpuChanges(plan, found), plan.release.version)
+        variants = source_changes.fitted(plan, folder).variants
+        files.write(folder / VARIANTS_FILE, source_changes.variants_json(plan.target, variants))
         if all(hook.signature(place) == signatures[name] for name, place in read.items()):
             files.write(last, key)
     Findings(misfits=Findings.read(folder).misfits, steps=found.steps).write(folder)

@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import re
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from vllm_forge.backends.cpu import additions, schema
+from vllm_forge.backends.cpu import schema
+from vllm_forge.backends.cpu.compile import cmake, source_changes
 from vllm_forge.backends.cpu.develop import check, hook, mirror, state
 from vllm_forge.backends.cpu.develop import environment as making
 from vllm_forge.backends.cpu.develop.kernels import Kernels
+from vllm_forge.backends.cpu.plan import CpuPlan
 from vllm_forge.context import Context, check_build_path
 from vllm_forge.envs import uv
 from vllm_forge.errors import HostError, RequestError
+from vllm_forge.installing import install_steps
 from vllm_forge.matrix import options
-from vllm_forge.serving import filling
 
 
 def _checkout(ctx: Context) -> Path:
@@ -49,8 +53,19 @@ def _is_usable(ctx: Context, known: state.State, checkout: Path) -> bool:
         return False
     for place in (cached := (known.tools, *known.deps.values())):
         ctx.store.use(place)
-    has_python = filling.has_python(uv.Venv(ctx.settings.prefix), known.python)
+    has_python = install_steps.has_python(uv.Venv(ctx.settings.prefix), known.python)
     return has_python and all(map(Path.is_dir, cached))
+
+
+def _compile(
+    ctx: Context, home: Path, known: state.State, first: CpuPlan, plan: CpuPlan
+) -> tuple[state.State, Kernels, list[str]]:
+    if failed := dict(plan.tuning.left_out.items() - first.tuning.left_out.items()):
+        known = known.model_copy(update={"broken_tuning": known.broken_tuning | failed})
+        known.save(home)
+        mirror.renew(home, known)
+    kernels = Kernels(ctx, home, known, plan)
+    return known, kernels, kernels.compile()
 
 
 def develop(ctx: Context) -> dict[str, Any]:
@@ -82,9 +97,11 @@ def develop(ctx: Context) -> dict[str, Any]:
                 mirror.renew(home, known)
             plan = mirror.fitted(home, known)
             if "environment" not in part.timings:  # which has said so
-                additions.announce(part, plan)
-            kernels = Kernels(part, home, known, plan)
-            variables, compiled = kernels.variables(), kernels.compile()
+                source_changes.announce(part, plan)
+            plan = replace(plan, needs_all_tuning=part.settings.tuning == "on")
+            attempt = partial(_compile, part, home, known, plan)
+            plan, (known, kernels, compiled) = cmake.with_fallback(part, plan, attempt)
+            variables = kernels.variables()
             check.run(home, known)
             commands = kernels.write_commands()
             stage.summary = f"{len(compiled)} {'file' if len(compiled) == 1 else 'files'}"

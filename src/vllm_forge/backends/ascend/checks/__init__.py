@@ -1,0 +1,1 @@
+"""The audit and the running checks of an Ascend result."""

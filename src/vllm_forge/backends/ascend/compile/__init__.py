@@ -1,0 +1,1 @@
+"""Making the two wheels of an Ascend result."""

@@ -1,0 +1,1 @@
+"""CANN and the NPUs of this machine."""

@@ -1,0 +1,1 @@
+"""The plugin's releases, and the versions that go with each."""

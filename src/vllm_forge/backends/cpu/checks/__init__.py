@@ -1,0 +1,1 @@
+"""The audit and the running checks of a CPU wheel."""

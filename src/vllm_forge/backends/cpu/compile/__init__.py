@@ -1,0 +1,1 @@
+"""From a patched source to kernel libraries: CMake, compile steps, tuning and Arm's libraries."""

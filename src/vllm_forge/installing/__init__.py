@@ -1,0 +1,1 @@
+"""A prefix: creating, repairing and upgrading it."""

@@ -1,0 +1,1 @@
+"""A model: where it is, what it needs, and whether it fits."""

@@ -1,0 +1,193 @@
+"""The settings with which a model runs best on a machine, and the memory that it then takes."""
+
+from __future__ import annotations
+
+from bisect import bisect
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from vllm_forge.errors import invalid_choice
+from vllm_forge.host import numa
+from vllm_forge.host.numa import Node
+from vllm_forge.host.resources import GIB, MIB
+from vllm_forge.models.config import BYTES
+from vllm_forge.models.machine import Machine
+from vllm_forge.models.model import Layout, Model
+
+# Fitted to vLLM 0.36.0 on x86. benchmarks/serve.py compares what they give with its use.
+_FRONT_END = 1600 * MIB
+"""The API server and the engine: Python and torch, twice."""
+_WORKER = 800 * MIB
+_COMPILING = 400 * MIB
+_BATCH_TOKENS = 2048
+"""What vLLM puts through the model at once."""
+
+_SPARE = 0.1
+"""The share of the free memory that is left alone."""
+_REQUESTS = 16
+"""The cache is for at most this many requests of the longest context."""
+_USEFUL_CONTEXT = 4096
+_WORTH_SPLITTING = 4 * GIB
+"""Below these weights, the workers would spend longer on talking than they save."""
+
+
+@dataclass(frozen=True)
+class Overrides:
+    """What the user has settled."""
+
+    dtype: str | None = None
+    context: int | None = None
+    workers: int | None = None
+    """Those that share each layer."""
+    kv_cache_bytes: int | None = None
+    """Of one worker."""
+    stages: int = 1
+    """Groups of workers, each with a part of the layers."""
+    replicas: int = 1
+    compiles: bool = False
+
+
+@dataclass(frozen=True)
+class Fit:
+    dtype: str
+    weights_bytes: int
+    kv_bytes_per_token: int
+    max_context: int
+    """The longest that fits and that the model allows; 0 if the weights alone are too much."""
+    context: int
+    kv_cache_bytes: int
+    """Of all workers together."""
+    peak_bytes: int
+    free_bytes: int
+    nodes: list[Node]
+    """One worker runs on each."""
+    tensor_parallel_size: int
+    fits: bool
+
+
+def ranked(usable: Sequence[str], stored: str, machine: Machine) -> list[str]:
+    """The fastest first. Unless a machine widens 16 bits at no cost, reading 32 is faster."""
+    halves = [d for d in dict.fromkeys([stored, "bfloat16", "float16"]) if d != "float32"]
+    order = [*(d for d in halves if d in machine.native), "float32", *halves]
+    if stored in machine.widened:  # weights that were saved in 32 bits keep their precision
+        order.insert(0, stored)
+    return [dtype for dtype in dict.fromkeys(order) if dtype in usable]
+
+
+def places(machine: Machine, count: int) -> list[Node]:
+    """One for each worker. If there are more workers than NUMA nodes, they share those."""
+    nodes = sorted(machine.nodes, key=lambda node: -node.free)[:count]
+    if not machine.has_own_memory:
+        shares = (len(range(place, count, len(nodes))) for place in range(len(nodes)))
+        nodes = [part for each in zip(nodes, shares, strict=True) for part in numa.split(*each)]
+    return sorted(nodes, key=lambda node: node.number)
+
+
+def _splits(model: Model, machine: Machine, overrides: Overrides, dtype: str) -> Iterator[int]:
+    """Numbers of workers, the best first. Each takes an equal share of the heads."""
+    layout = model.layout
+    counts = [
+        count
+        for count in (1, 2, 4, 8, 16)
+        if count <= max(1, len(machine.nodes) // (overrides.stages * overrides.replicas))
+        and layout.heads % count == 0
+        and (layout.kv_heads % count == 0 or count % layout.kv_heads == 0)
+        and not model.splits_a_group(count)
+    ]
+    gains = not machine.has_own_memory and model.weights.bytes_in(dtype) >= _WORTH_SPLITTING
+    yield from reversed(counts) if gains else counts
+
+
+def _fixed(model: Model, machine: Machine, overrides: Overrides, dtype: str, count: int) -> int:
+    """The memory that does not depend on the context, with `count` workers in all."""
+    each = model.weights.bytes_in(dtype) + _BATCH_TOKENS * model.layout.widest * BYTES[dtype]
+    if machine.has_own_memory:
+        return overrides.replicas * each + count * (_WORKER + _COMPILING)
+    if dtype not in machine.widened:  # oneDNN keeps its own copy of the output matrix
+        each += model.layout.tied * BYTES[dtype]
+    return (
+        overrides.replicas * each + count * (_WORKER + _COMPILING * overrides.compiles) + _FRONT_END
+    )
+
+
+@dataclass(frozen=True)
+class _Costs:
+    """In bytes."""
+
+    kv: int
+    cached: int
+    """For each token: its KV, and its share of any saved states."""
+    passing: int
+    """For each token of a prompt that goes through the model whole."""
+    state: int
+    """For each request."""
+    block: int
+
+    @classmethod
+    def of(cls, layout: Layout, dtype: str, workers: int) -> _Costs:
+        size = BYTES[dtype]
+        # With fewer KV heads than workers, each worker keeps a copy of one.
+        kv = layout.kv_values * (layout.kv_value_bytes or size) * max(1, workers // layout.kv_heads)
+        passing = 0 if layout.chunked else layout.widest * size
+        return cls(
+            kv, kv + layout.growing_values * size, passing, layout.state_values * size, layout.block
+        )
+
+    def request(self, context: int) -> int:
+        return (-(-context // self.block) + 1) * self.block * self.cached + self.state
+
+    def long_prompt(self, context: int) -> int:
+        return max(0, context - _BATCH_TOKENS) * self.passing
+
+
+def _lay_out(model: Model, machine: Machine, overrides: Overrides, dtype: str, workers: int) -> Fit:
+    replicas, count = overrides.replicas, workers * overrides.stages * overrides.replicas
+    nodes, costs = places(machine, count), _Costs.of(model.layout, dtype, workers)
+    free = min(machine.free, min(node.free for node in nodes) * len(nodes))
+    fixed = _fixed(model, machine, overrides, dtype, count)
+    room = (int(free * (1 if machine.has_own_memory else 1 - _SPARE)) - fixed) // replicas
+    asked = overrides.kv_cache_bytes and overrides.kv_cache_bytes * count // replicas
+
+    def is_too_long(context: int) -> bool:
+        left = room - costs.long_prompt(context)
+        return costs.request(context) > min(left, asked or left)
+
+    longest = bisect(range(1, model.layout.max_context + 1), False, key=is_too_long)
+    context = overrides.context or longest
+    room, one = room - costs.long_prompt(context), costs.request(context)
+    cache = asked or max(one, min(_REQUESTS * one, room // 2))
+    if machine.has_own_memory and not asked:
+        cache = max(0, room)
+    return Fit(
+        dtype=dtype,
+        weights_bytes=model.weights.bytes_in(dtype),
+        kv_bytes_per_token=costs.kv,
+        max_context=longest,
+        context=context,
+        kv_cache_bytes=replicas * cache,
+        peak_bytes=fixed + replicas * (max(one, cache) + costs.long_prompt(context)),
+        free_bytes=free,
+        nodes=nodes,
+        tensor_parallel_size=workers,
+        fits=context > 0 and one <= cache <= room,
+    )
+
+
+def choose(
+    model: Model, machine: Machine, usable: Sequence[str], overrides: Overrides = Overrides()
+) -> Fit:
+    """The fastest of the `usable` dtypes that leaves a useful context; or else the closest."""
+    if overrides.dtype and overrides.dtype not in machine.works:
+        raise invalid_choice(f"dtype for {machine.name}", overrides.dtype, machine.works)
+    dtypes = [overrides.dtype] if overrides.dtype else ranked(usable, model.dtype, machine)
+    tried = [
+        _lay_out(model, machine, overrides, dtype, workers)
+        for dtype in dtypes
+        for workers in (
+            [overrides.workers] if overrides.workers else _splits(model, machine, overrides, dtype)
+        )
+    ]
+    useful = overrides.context or min(model.layout.max_context, _USEFUL_CONTEXT)
+    good = (fit for fit in tried if fit.fits and fit.context >= useful)
+    closest = max(tried, key=lambda fit: (fit.max_context, fit.free_bytes - fit.peak_bytes))
+    return next(good, closest)

@@ -1,0 +1,123 @@
+"""Whether a machine's kernels run a model at all, and in which dtypes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+
+from vllm_forge.models.config import Section
+from vllm_forge.models.formats import Format
+from vllm_forge.models.machine import Machine
+
+_FAMILIES = {
+    "gated-delta": ("linear_num_value_heads", "qwen3_5", "qwen3_next"),
+    "state-space": ("state_size", "ssm_state_size", "mamba_d_state", "mamba", "nemotron_h"),
+    "short-convolution": ("conv_L_cache", "lfm2"),
+    "latent-attention": ("kv_lora_rank", "deepseek_v"),
+}
+"""The keys of config.json, and the starts of its model_type, that show each."""
+_EXPERTS = ("num_experts", "num_local_experts", "n_routed_experts")
+_NO_FLOAT16 = ("gemma2", "gemma3", "gemma3_text", "glm4", "shieldgemma2")
+_FOR_OTHERS = {
+    "bitsandbytes": "bitsandbytes weights need a GPU",
+    "mlx": "these weights are for Apple's MLX",
+    "modelslim": "ModelSlim's weights need an Ascend NPU",
+}
+_EXTRAS = {"speech": "audio"}
+"""What vLLM needs to read the input of each kind of request."""
+
+
+@dataclass(frozen=True)
+class Support:
+    dtypes: tuple[str, ...]
+    """Never empty, so that the sizes of a model that does not run can be given too."""
+    runs: bool | None = True
+    """None if it is not known."""
+    reason: str | None = None
+    advice: str = ""
+
+
+def needs(config: Section) -> Iterator[str]:
+    for family, signs in _FAMILIES.items():
+        if config.text.word("model_type").startswith(signs) or any(
+            map(config.text.values.get, signs)
+        ):
+            yield family
+
+
+def formats(machine: Machine) -> str:
+    """Those that it runs, for advice. Empty if there are none."""
+    rows = machine.abilities.values()
+    return "; ".join(row.title for row in rows if row.kind == "format" and row.runs)
+
+
+def _other_weights(machine: Machine) -> str:
+    others = f", or one of these formats: {formats(machine)}" if formats(machine) else ""
+    return f"Use unquantised weights{others}."
+
+
+def decide(
+    config: Section,
+    weights: Format | None,
+    needed: Iterable[str],
+    machine: Machine,
+    asked_dtype: str | None,
+    add_extra: Callable[[str], str | None],
+) -> Support:
+    """`needed` are further abilities. `add_extra` gives the command that adds a missing extra."""
+    dtypes, limits = machine.works, []
+    if config.text.word("model_type") in _NO_FLOAT16:
+        dtypes = tuple(dtype for dtype in dtypes if dtype != "float16")
+        limits.append("this model overflows in float16")
+    wanted = [*([weights.name] if weights else []), *needs(config), *needed]
+    if weights and weights.name in ("awq", "gptq") and any(map(config.text.values.get, _EXPERTS)):
+        wanted.append("four-bit-experts")
+    rows = {name: machine.abilities[name] for name in wanted if name in machine.abilities}
+    for row in rows.values():
+        if row.runs and (fewer := tuple(d for d in dtypes if d in row.dtypes)) != dtypes:
+            dtypes = fewer
+            limits.append(row.reason or row.title)
+    # The kernels of most formats take only 16 bits, and float32 would gain nothing there.
+    halves = tuple(dtype for dtype in dtypes if dtype != "float32")
+    shown = (halves if weights else ()) or dtypes or machine.works
+
+    def no(reason: str, *advice: str | None) -> Support:
+        return Support(shown, False, reason, " ".join(filter(None, advice)))
+
+    for name, row in rows.items():
+        extra = machine.enabled_by.get(name)
+        if not row.runs and not (extra and not add_extra(extra)):
+            return no(
+                f"The {machine.name} kernels do not run {row.title}: {row.reason}.",
+                _other_weights(machine) if row.kind == "format" else None,
+                machine.elsewhere.get(name),
+                extra and f"Add it with: {add_extra(extra)}",
+            )
+    if weights and weights.name not in rows and weights.name in _FOR_OTHERS:
+        why = _FOR_OTHERS[weights.name]
+        return no(
+            f"The {machine.name} kernels do not run this model: {why}.", _other_weights(machine)
+        )
+    if not dtypes:
+        return no(
+            f"No dtype of {machine.name} suits this model: {', and '.join(limits)}.",
+            "Choose another model.",
+        )
+    if asked_dtype in machine.works and asked_dtype not in dtypes:
+        return no(
+            f"This model does not run in {asked_dtype}: {', and '.join(limits)}.",
+            f"Use {' or '.join(dtypes)}.",
+        )
+    for extra in filter(None, map(_EXTRAS.get, wanted)):
+        if command := add_extra(extra):
+            return no(
+                f"This model needs the extra `{extra}`, which is not installed.",
+                f"Add it with: {command}",
+            )
+    if weights and weights.name not in rows:
+        return Support(
+            shown,
+            None,
+            f"We do not know whether the {machine.name} kernels run {weights.name} weights.",
+        )
+    return Support(shown)
