@@ -34,7 +34,7 @@ def redis():
 def project(tmp_path, warm_cache, tiny_index):
     """It has the name of each kind of header compiled in."""
     made = Project(tmp_path, warm_cache)
-    made.append(KERNEL, "#include <Python.h>\n#include <vector>")
+    made.append(KERNEL, "#include <Python.h>\n#include <torch/all.h>\n#include <vector>")
     lists = made.source / "CMakeLists.txt"
     lists.write_text(lists.read_text().replace("-mavx2", "-mavx2 -D_GLIBCXX_ASSERTIONS"))
     fails = "void std::__glibcxx_assert_fail(const char*, int, const char*, const char*) noexcept"

@@ -56,19 +56,19 @@ def test_a_preset_fills_in_what_is_not_set(name, monkeypatch):
 @pytest.mark.toolchain
 @pytest.mark.usefixtures("tiny_index")
 def test_a_build_through_a_faulty_mirror_with_a_private_ca_and_a_password(
-    forge, mirror, monkeypatch
+    forge_process, mirror, monkeypatch
 ):
     address = mirror.protect("me", "s3cret/@")
     monkeypatch.setenv("VLLM_FORGE_INDEX_URL", f"{address}/simple")
     monkeypatch.setenv("VLLM_FORGE_CONDA_CHANNEL", f"{address}/conda")
     words = ("build", *X86, "--source", tiny_vllm.fork(Path("fork")), "--smoke", "audit", "--json")
-    refused = forge(*words)
+    refused = forge_process(*words)
     assert (refused.returncode, "CERTIFICATE_VERIFY_FAILED" in refused.stderr) == (4, True)
 
     monkeypatch.setenv("VLLM_FORGE_CA_BUNDLE", str(mirror.ca))
     # The first is our own download, and the second is uv's.
     mirror.faults = {"/gxx_impl": [503, "drop"], "/files/ninja": [503, "drop"]}
-    done = forge(*words)
+    done = forge_process(*words)
     assert done.returncode == 0, done.stderr
     assert not any(mirror.faults.values())
     assert any("/gxx_impl" in path and resumed for path, resumed in mirror.requests)
@@ -79,7 +79,7 @@ def test_a_build_through_a_faulty_mirror_with_a_private_ca_and_a_password(
 
     mirror.requests.clear()
     Path("fork/vllm/new.py").touch()
-    assert forge(*words, "--offline").returncode == 0
+    assert forge_process(*words, "--offline").returncode == 0
     assert mirror.requests == []
 
 
