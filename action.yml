@@ -85,4 +85,8 @@ runs:
       run: |
         export VLLM_FORGE_CACHE="${VLLM_FORGE_CACHE:-$RUNNER_TEMP/forge-cache}"
         export VLLM_FORGE_COMPILE_CACHE="${VLLM_FORGE_COMPILE_CACHE-$RUNNER_TEMP/forge-compiles}"
+        # With `auto`, an outage of PyTorch's index would change the lock.
+        if [ -z "${VLLM_FORGE_MIRROR:-}" ] && ! grep -qsE '^[^#=]*\b(mirror|torch_index)\b' vllm-forge.toml; then
+          export VLLM_FORGE_TORCH_INDEX="${VLLM_FORGE_TORCH_INDEX:-https://download.pytorch.org/whl/cpu}"
+        fi
         VLLM_FORGE_ENGINE=docker vllm-forge "$TASK"

@@ -156,14 +156,14 @@ def build(context, warm_cache, tiny):
     """Run the pipeline on the tiny vLLM."""
     source, index = tiny
 
-    def run(**options):
+    def run(pins=None, **options):
         defaults = {"target": "cpu-x86", "isa": "avx2", "smoke": "audit", "jobs": 1}
         defaults["vllm"] = "0.35.0"  # the tiny archive's
         ctx = run.ctx = context(cache=warm_cache, torch_index=index, **defaults | options)
         url = f"{index}/vllm/{source.file}"
         download(ctx.store, source.file, source.sha256, lambda: url, lambda *_: None)
         asked = request.from_settings(ctx.settings, ctx.host)
-        pins = asked.release.targets[asked.target.name].deps
+        pins = pins or asked.release.targets[asked.target.name].deps
         steering = Steering(patches=(), deps=pins)
         changes = {"source": source, "targets": {asked.target.name: steering}}
         asked = dataclasses.replace(asked, release=asked.release.model_copy(update=changes))

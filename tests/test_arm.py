@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 from support import tiny_vllm
+from support.sources import git
 from support.wheels import library, make_wheel, repack
 
 from vllm_forge.backends.cpu import recipe, request
@@ -15,7 +16,8 @@ from vllm_forge.backends.cpu import schema as cpu
 from vllm_forge.backends.cpu.checks.audit import VARIANTS_FILE, CpuAudit
 from vllm_forge.backends.cpu.compile import source_changes
 from vllm_forge.envs import emulator, python, uv
-from vllm_forge.errors import BuildError
+from vllm_forge.errors import BuildError, DownloadError
+from vllm_forge.matrix.schema import GitPin
 from vllm_forge.wheels import elf
 from vllm_forge.wheels.wheel import open_wheel
 
@@ -199,3 +201,27 @@ def test_a_child_python_is_emulated_too_on_the_locks_glibc(emulated):
     outer = "import subprocess, sys; subprocess.run([sys.executable, '-c', sys.argv[1]])"
     done = emulated("neoverse-n1", outer, inner, target=request.for_glibc(ARM, "2.28"))
     assert done.stdout == "aarch64 glibc 2.28\n"
+
+
+@pytest.mark.parametrize("fault", ["compile", "fetch", "link"])
+def test_auto_goes_on_without_libraries_that_fail(build, capsys, fault):
+    broken = {
+        "compile": {"src/cpu/matmul.cpp": "int matmul() { wrong }"},
+        "link": {"include/oneapi/dnnl/dnnl.hpp": "#error a header that vLLM cannot use"},
+    }
+    pins = {}
+    for name, files in (
+        ("acl", tiny_vllm.ACL),
+        ("onednn", tiny_vllm.ONEDNN | broken.get(fault, {})),
+    ):
+        folder = tiny_vllm.write(Path(name).absolute(), files)
+        for words in (["init", "-q"], ["add", "."], ["commit", "-qm", "all"]):
+            git(folder, *words)
+        commit = "1" * 40 if fault == "fetch" else git(folder, "rev-parse", "HEAD")
+        pins[name] = GitPin(git=folder.as_uri(), commit=commit, marker="CMakeLists.txt")
+    folder, record = build(target=ARM.name, isa="armv82", pins=pins)
+    assert (record.onednn, record.auto["onednn"], record.deps) == ("none", "none", ())
+    assert ("nodnnl" in folder.name, "onednn" in record.left_out) == (True, True)
+    assert "goes on without oneDNN" in capsys.readouterr().err
+    with pytest.raises((BuildError, DownloadError)):
+        build(target=ARM.name, isa="armv82", pins=pins, onednn="source")

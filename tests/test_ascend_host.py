@@ -46,7 +46,9 @@ def test_npu_smi_of_each_product():
         (0, 1, "Ascend910", 65536),
     ]
     assert npus.parse(text.replace("\n", "\r\n")) == npus.parse(text)
-    assert npus.parse(stand_in.TABLE_OF_A_950) == [npus.Npu(3, 0, "Ascend950PR", "OK", 131072)]
+    assert npus.parse(stand_in.TABLE_OF_A_950) == [
+        npus.Npu(3, 0, "Ascend950PR", "OK", 131072, 5000)
+    ]
     assert npus.parse("dcmi module initialize failed. ret is -8005") == []
 
 

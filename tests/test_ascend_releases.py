@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from packaging.version import Version
 from support import cann as stand_in
 from support import huawei
+from support.wheels import make_wheel
 
 from vllm_forge.backends.ascend import lock, recipe, request
 from vllm_forge.backends.ascend.checks import audit
@@ -151,3 +152,24 @@ def test_a_torch_npu_that_aborts_beside_a_cuda_torch_needs_the_cpu_build(context
     assert made.unresolved == ("torch==2.10.0+cpu",)
     assert "VLLM_FORGE_TORCH_INDEX" in audit.complete(made.unresolved).reason
     assert Version(uv.pins(made.text)["fastapi"].version) >= Version("0.133")
+
+
+def test_dated_builds_come_from_huaweis_nightly_index(context, shared, server, tmp_path):
+    dated = {
+        "torch-npu": "2.13.0.post1+dev20261216",
+        "triton-ascend": "3.6.0+dev20261215",
+        "flash-linear-attention-npu-a2": "26.11.0.dev20261210",
+    }
+    for name, version in dated.items():
+        wheel = make_wheel(tmp_path, name.replace("-", "_"), version, {})
+        server.offer("ascend/nightly", name, wheel)
+    ctx = context(target="ascend-910b", cann="9.3.0", ascend_index=huawei.index(server))
+    asked = default_stack.pick(ctx, request.from_settings(ctx.settings, ctx.host))
+    platform = catalog.platforms()["x86_64"].with_lock_for("2.34")
+    interpreter = python.provide(ctx, python.choose(ctx, ["3.12"]))
+    made = lock.without_building(ctx, asked, plugin.identify(ctx, asked), platform, interpreter)[0]
+    locked = uv.pins(made.text)
+    assert {name: locked[name].version for name in dated} == dated
+    venv = uv.create(ctx, interpreter, tmp_path / "venv")
+    uv.install_lock(ctx, venv.python, "".join(locked[name].text for name in dated), "them")
+    assert len(list(venv.site_packages.glob("*.dist-info"))) == len(dated)

@@ -2,17 +2,17 @@ import hashlib
 import json
 from contextlib import suppress
 from dataclasses import replace
+from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support import models
+from support.loopback import Server
 from support.models import ARCHITECTURES, AWQ, CONFIGS, LLAMA_8B
 
-from vllm_forge.backends.cpu.host import threads
 from vllm_forge.errors import RequestError
-from vllm_forge.host import numa
 from vllm_forge.host.numa import Node
 from vllm_forge.models import formats, layouts, support
 from vllm_forge.models.config import BYTES, Section, UnknownShape
@@ -94,7 +94,7 @@ def machine(*gib, native=()):
 )
 def test_the_fastest_that_fits_is_chosen(changes, here, dtype, workers):
     found = fitted(LLAMA_8B | changes, here)
-    assert (found.fits, found.dtype, len(found.nodes), found.context) == (
+    assert (found.fits, found.dtype, len(found.placement.nodes), found.context) == (
         True,
         dtype,
         workers,
@@ -124,16 +124,6 @@ def test_an_encoder_needs_no_cache_and_a_state_space_model_needs_its_states():
     assert fitted(SMOL, machine(8), kv_values=0).kv_cache_bytes == 0
     assert not fitted(SMOL, machine(1), kv_values=0).fits
     assert fitted(SMOL, machine(8), kv_values=0, state_values=1000).kv_cache_bytes == 16 * 4000
-
-
-@pytest.mark.parametrize(
-    ("overrides", "bound"),
-    [(Overrides(workers=2), "0|1"), (Overrides(stages=2, replicas=2), "0|1|0|1")],
-)
-def test_workers_share_one_node(overrides, bound):
-    found = fitted(SMOL, machine(24), overrides)
-    assert (found.fits, found.free_bytes) == (True, 24 * GIB)
-    assert threads(found.nodes, None) == {"VLLM_CPU_OMP_THREADS_BIND": bound}
 
 
 @given(st.integers(1, 200), st.none() | st.integers(1, 8192))
@@ -218,20 +208,88 @@ def test_a_model_that_hugging_face_does_not_give(forge_process, server, monkeypa
     assert "/a/b/resolve/main/config.json" in [path for path, _ in server.requests]
 
 
-def test_threads_take_one_cpu_of_each_core_unless_there_is_a_quota(tmp_path):
-    for node, cpus in enumerate(["0-1,4-5", "2-3,6-7", ""]):
-        (tmp_path / f"node/node{node}").mkdir(parents=True)
-        (tmp_path / f"node/node{node}/cpulist").write_text(cpus + "\n")
-        (tmp_path / f"node/node{node}/meminfo").write_text("MemFree: 3 kB\nInactive(file):  1 kB\n")
-    for cpu in range(8):
-        (tmp_path / f"cpu/cpu{cpu}/topology").mkdir(parents=True)
-        (tmp_path / f"cpu/cpu{cpu}/topology/thread_siblings_list").write_text(
-            f"{cpu % 4},{cpu % 4 + 4}"
-        )
-    nodes = numa.nodes(range(1, 8), tmp_path)
-    assert nodes == [Node(0, (1, 4), 4096), Node(1, (2, 3), 4096)]
-    assert threads(nodes, None) == {"VLLM_CPU_OMP_THREADS_BIND": "1,4|2,3"}
-    assert threads(nodes, 2.5) == {
-        "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-        "OMP_NUM_THREADS": "1",
-    }
+@pytest.mark.parametrize(
+    ("status", "code", "said"),
+    [
+        (403, None, "refuses a/b (403)"),
+        (404, None, "answered 404"),
+        (429, None, "limits your requests"),
+        (401, "GatedRepo", "Set HF_TOKEN"),
+    ],
+)
+def test_a_hubs_answer_is_not_called_a_broken_network(
+    forge_process, tmp_path, monkeypatch, status, code, said
+):
+    class Refusing(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(status)
+            for name, value in (("X-Error-Code", code), ("Retry-After", 0), ("Content-Length", 0)):
+                self.send_header(name, value)
+            self.end_headers()
+
+        do_HEAD = do_GET
+
+    with Server(tmp_path / "hub", Refusing) as hub:
+        monkeypatch.setenv("VLLM_FORGE_MODEL_ENDPOINT", hub.url)
+        monkeypatch.setenv("HF_HOME", str(tmp_path / "hf"))
+        done = forge_process("fit", "a/b")
+    assert (done.returncode, said in done.stderr, "proxy" in done.stderr) == (4, True, False), done
+
+
+@pytest.fixture
+def verdict(forge):
+    def run(config, **files):
+        for name, values in files.items():
+            (models.folder(config) / f"{name}.json").write_text(json.dumps(values))
+        done = forge("fit", models.folder(config), "--json")
+        assert done.returncode == 0, done.stderr
+        return json.loads(done.stdout)
+
+    return run
+
+
+def test_a_format_in_a_file_of_its_own(verdict):
+    large = {"hidden_size": 4096, "num_hidden_layers": 94, "num_attention_heads": 64}
+    large |= {"moe_intermediate_size": 1536, "intermediate_size": 12288}
+    stated = {"quantization": {"quant_algo": "NVFP4", "group_size": 16}}
+    found = verdict(CONFIGS["qwen3-30b-a3b"] | large, hf_quant_config=stated)
+    assert (found["runs"], "NVFP4" in found["reason"]) == (False, True)
+    assert found["weights_bytes"] == pytest.approx(134e9, rel=0.01)
+
+
+def test_a_format_that_only_an_old_file_or_the_tensors_show(verdict):
+    models.header(Path("model/model.safetensors"), {"layers.0.up_proj.qweight": ("I32", 9)})
+    assert "config.json does not say so" in verdict(SMOL)["reason"]
+    assert "--quantization gptq" in verdict(SMOL, quantize_config={"bits": 4})["reason"]
+
+
+def groups(*bits):
+    listed = {f"g{each}": {"weights": {"num_bits": each, "type": "int"}} for each in bits}
+    return {"quant_method": "compressed-tensors", "config_groups": listed}
+
+
+@pytest.mark.parametrize(
+    ("name", "stated", "runs"),
+    [
+        ("llama-3-8b", {"quant_method": "gptq", "bits": 4, "desc_act": False}, True),
+        ("llama-3-8b", {"quant_method": "awq", "bits": 4, "version": "GEMM"}, True),
+        ("llama-3-8b", groups(4), True),
+        ("llama-3-8b", groups(4, 8), None),
+        ("llama-3-8b", {"quant_method": "gptq", "bits": 3}, None),
+        ("llama-3-8b", {"quant_method": "gptq", "bits": 4, "desc_act": True}, None),
+        ("llama-3-8b", {"quant_method": "gptq_marlin_24", "bits": 4}, None),
+        ("llama-3-8b", {"quant_method": "awq", "bits": 4, "version": "gemv"}, None),
+        ("qwen3-30b-a3b", {"quant_method": "auto-round", "bits": 4}, False),
+    ],
+)
+def test_a_formats_name_alone_is_no_yes(verdict, name, stated, runs):
+    assert verdict(CONFIGS[name] | {"quantization_config": stated})["runs"] is runs
+
+
+def test_a_model_that_cannot_run_needs_no_sizes(verdict, forge):
+    found = verdict(
+        {"model_type": "unheard-of", "quantization_config": {"quant_method": "bitsandbytes"}}
+    )
+    assert found.keys() == verdict(SMOL | {"quantize": "w8a8"}).keys()
+    assert (found["runs"], found["fits"]) == (False, None)
+    assert forge("fit", "model").stdout.splitlines()[-1].startswith("It does not run.")

@@ -134,6 +134,7 @@ KEPT = {
     "int8-without-vnni",
     "four-bit-limits",
     "compile-cache",
+    "usable-memory",
 }
 """These edit a function, and let all of its lines run."""
 ADD_ONLY = {"fma", "rounding", "lazy-llguidance"}

@@ -57,10 +57,20 @@ def test_what_only_vllm_knows_cannot_run(fit):
     assert (found["runs"], "heads of size 40" in found["reason"]) == (False, True)
 
 
-def test_an_architecture_that_vllm_cannot_build_is_named(forge, real_prefix):
-    t5 = {"architectures": ["T5ForConditionalGeneration"], "model_type": "t5"}
-    done = forge("fit", models.folder(t5), "--prefix", real_prefix, "--json")
-    assert (done.returncode, json.loads(done.stdout)["runs"]) == (2, False)
+@pytest.mark.parametrize(
+    ("architecture", "kind", "said"),
+    [
+        ("T5ForConditionalGeneration", "t5", "T5ForConditionalGeneration"),
+        ("XLMRobertaForMaskedLM", "xlm-roberta", "masked model"),
+    ],
+)
+def test_a_model_that_cannot_run_gets_a_plain_no(fit, architecture, kind, said):
+    found = fit({"architectures": [architecture], "model_type": kind})
+    assert (found["runs"], said in found["reason"], "options" in found["reason"]) == (
+        False,
+        True,
+        False,
+    )
 
 
 def test_no_code_of_the_model_is_run(forge, real_prefix):

@@ -1,5 +1,7 @@
 import json
+import os
 import re
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -9,6 +11,7 @@ from conftest import ROOT
 from vllm_forge import settings
 from vllm_forge.backends.ascend import schema as ascend
 from vllm_forge.backends.cpu import schema as cpu
+from vllm_forge.network.indexes import TORCH_CPU_INDEX
 
 
 @pytest.fixture
@@ -106,3 +109,27 @@ def test_only_what_passed_is_published_even_if_private(private, attest, results,
         else:
             results[name] = "skipped"
     assert found == ran
+
+
+@pytest.mark.parametrize(
+    ("settings", "variable", "used"),
+    [
+        ("# mirror = 'tuna'", "", TORCH_CPU_INDEX),
+        ("", "none", "none"),
+        ("\ufefftorch_index = 'none'", "", ""),
+        ("mirror = 'tuna'", "", ""),
+    ],
+)
+def test_the_action_names_a_torch_index_unless_the_user_has(settings, variable, used):
+    script = yaml.safe_load((ROOT / "action.yml").read_text())["runs"]["steps"][-1]["run"]
+    Path("vllm-forge.toml").write_text(settings)
+    shown = 'vllm-forge() { printf %s "$VLLM_FORGE_TORCH_INDEX"; }\n'
+    env = {"PATH": os.defpath, "VLLM_FORGE_TORCH_INDEX": variable}
+    assert subprocess.check_output(["bash", "-ec", shown + script], env=env, text=True) == used
+
+
+def test_the_index_is_deployed_after_its_push():
+    job = yaml.safe_load((ROOT / ".github/workflows/release.yml").read_text())["jobs"]["index"]
+    script = job["steps"][-1]["run"]
+    assert job["permissions"]["pages"] == "write"
+    assert script.index("git push") < script.index("/pages/builds")

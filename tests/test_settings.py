@@ -100,3 +100,16 @@ def test_the_conda_channel_follows_condarc(home):
     home(".condarc", "- not a mapping")
     with pytest.raises(RequestError, match=r"\.condarc"):
         indexes.conda_channel(settings.load({}))
+
+
+def test_a_kubernetes_service_with_our_name_or_vllms_changes_nothing(monkeypatch):
+    before = settings.variables()
+    for name in ("VLLM", "VLLM_FORGE", "VLLM_FORGE_CANARY"):
+        links = {"SERVICE_HOST": "10.0.0.1", "SERVICE_PORT": "80", "SERVICE_PORT_HTTP": "80"}
+        links |= {"PORT": "tcp://10.0.0.1:80", "PORT_80_TCP": "tcp://10.0.0.1:80"}
+        links |= {"PORT_80_TCP_PROTO": "tcp", "PORT_80_TCP_PORT": "80", "PORT_9_UDP_ADDR": "::1"}
+        for ending, value in links.items():
+            monkeypatch.setenv(f"{name}_{ending}", value)
+    assert (settings.load({}).port, settings.variables()) == (8000, before)
+    monkeypatch.setenv("VLLM_FORGE_PORT", "81")
+    assert settings.load({}).port == 81

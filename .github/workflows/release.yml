@@ -145,6 +145,7 @@ jobs:
     timeout-minutes: 20
     permissions:
       contents: write # to push the index
+      pages: write # to deploy it, which a push with this token does not
     steps:
       - uses: actions/checkout@de0fac2e4500dabe0009e67214ff5f5447ce83dd # v6.0.2
         with:
@@ -173,3 +174,4 @@ jobs:
           git -c user.name=vllm-forge -c user.email= commit --allow-empty --message "Add $GITHUB_REF_NAME"
           gh auth setup-git
           git push origin HEAD:gh-pages
+          gh api --method POST "repos/$GITHUB_REPOSITORY/pages/builds"

@@ -20,6 +20,8 @@ class ForgeError(Exception):
         self.report = report or {}
         """What the task had found when it stopped; `--json` prints it beside the error."""
         self.log: Path | None = None
+        self.library: str | None = None
+        """The one that could not be fetched or compiled."""
 
 
 class RequestError(ForgeError):

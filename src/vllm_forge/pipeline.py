@@ -8,7 +8,7 @@ from pathlib import Path
 from vllm_forge.backends.protocol import Build, Job
 from vllm_forge.background import in_background
 from vllm_forge.context import Context
-from vllm_forge.errors import CheckError
+from vllm_forge.errors import CheckError, ForgeError
 from vllm_forge.smoke import verdicts
 from vllm_forge.wheels import checks, result
 from vllm_forge.wheels.audit import lock_beside
@@ -55,7 +55,7 @@ def _audited_wheels(ctx: Context, job: Job, ready: Build) -> tuple[list[Wheel], 
     return wheels, audited
 
 
-def build(ctx: Context, job: Job) -> tuple[Path, Manifest]:
+def _build(ctx: Context, job: Job) -> tuple[Path, Manifest]:
     ready = prepare(ctx, job, will_compile=True)
     meanwhile = ready.prepares_checks_meanwhile
     with (
@@ -76,3 +76,12 @@ def build(ctx: Context, job: Job) -> tuple[Path, Manifest]:
         verdicts.judge(record.checks)  # it has those of other machines too
         stage.summary = job.folder.name
     return job.folder, record
+
+
+def build(ctx: Context, job: Job) -> tuple[Path, Manifest]:
+    try:
+        return _build(ctx, job)
+    except ForgeError as error:
+        if not (lesser := job.fallback(error)):
+            raise
+    return _build(ctx, lesser)

@@ -31,6 +31,9 @@ FLAT = "flat+"
 REPEATABLE = ("patch", "plugin_patch", "dep", "extra")
 VENDOR_INDEXES = {"ascend_index": "torch-npu"}
 """Each setting for a hardware maker's index, with the package by which a lock shows its need."""
+_SERVICE_LINK = re.compile(
+    r"VLLM(_\w+)?_(SERVICE_(HOST|PORT\w*)=|PORT_\d+_(TCP|UDP|SCTP)\w*=|PORT=(tcp|udp|sctp)://)"
+)
 
 Level = Literal["audit", "kernels", "generate", "serve", "models", "upstream"]
 Provider = Literal["pyenv", "conda", "system"]
@@ -295,6 +298,9 @@ class Settings(BaseModel):
     context: PositiveInt | None = _option(
         _MODELS, "The longest request, in tokens. Default: the longest that fits."
     )
+    threads: PositiveInt | None = _option(
+        _MODELS, "On a CPU, the threads of all workers together. Default: what the host allows."
+    )
     compile: Literal["auto", "on", "off"] = _option(
         _MODELS, "Whether vLLM compiles the model: auto, on or off. On a CPU, auto is off.", "auto"
     )
@@ -381,13 +387,18 @@ def usual_index(name: str) -> str:
     return next(preset[name] for preset in mirrors().values() if name in preset)
 
 
+def variables() -> dict[str, str]:
+    """The environment, less what Kubernetes sets for a Service whose name starts with vllm."""
+    return {k: v for k, v in os.environ.items() if not _SERVICE_LINK.match(f"{k}={v}")}
+
+
 def load(flags: Mapping[str, Any]) -> Settings:
     """Merge the three sources. A flag that was not given, or an empty variable, is unset."""
     given: dict[str, tuple[Any, str]] = {}
     for name, value in _from_file(Path(FILE_NAME)).items():
         given[name] = value, f"`{name}` in {FILE_NAME}"
         redaction.learn(str(value))  # the command line learns those of flags and variables
-    for variable, text in os.environ.items():
+    for variable, text in variables().items():
         if variable.startswith(PREFIX) and text:
             name = variable.removeprefix(PREFIX).lower()
             given[name] = text.split(os.pathsep) if name in REPEATABLE else text, variable

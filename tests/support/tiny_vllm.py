@@ -156,6 +156,10 @@ FILES = {
     "vllm/model_executor/kernels/linear/mixed_precision/cpu.py": (
         "class CPUWNA16LinearKernel:\n    def can_implement(cls, c): ...\n"
     ),
+    "vllm/utils/cpu_resource_utils.py": "def get_memory_node_info(): int(parts[3]) * 1024\n",
+    "vllm/v1/worker/cpu_worker.py": (
+        "class CPUWorker:\n    def __init__(self): torch.ops._C.init_cpu_memory_env([0])\n"
+    ),
     "vllm/envs.py": "def compile_factors(): ...\n",
     "vllm/tuning.json": "{}\n",
 }

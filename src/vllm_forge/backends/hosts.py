@@ -36,7 +36,7 @@ def assess(
         try:
             hosts.check_hardware(ctx, installed.record)
             env = hosts.server_environment(
-                ctx, installed.venv, (), launch.environment(ctx, installed)
+                ctx, installed.venv, None, launch.environment(ctx, installed)
             )
             vllm = Vllm(installed, env, words)
         except HostError as error:

@@ -14,10 +14,10 @@ from vllm_forge.bundles.inputs import Inputs
 from vllm_forge.bundles.shipment import Shipment
 from vllm_forge.context import Context
 from vllm_forge.envs.uv import Venv
-from vllm_forge.errors import RequestError
-from vllm_forge.host.numa import Node
+from vllm_forge.errors import ForgeError, RequestError
 from vllm_forge.matrix.schema import Target
 from vllm_forge.models.machine import Machine
+from vllm_forge.models.placement import Placement
 from vllm_forge.sources.origin import Origin
 from vllm_forge.sources.tree import Source
 from vllm_forge.wheels.artifact import Artifact
@@ -94,6 +94,10 @@ class Job(ABC):
 
     @abstractmethod
     def environment(self, sources: Sources) -> Build: ...
+
+    def fallback(self, error: ForgeError) -> Job | None:
+        """The job to try instead, if what an `auto` chose may be the cause of `error`."""
+        return None
 
 
 @dataclass(frozen=True)
@@ -220,9 +224,9 @@ class Hosts(_Part):
         return None
 
     def server_environment(
-        self, ctx: Context, venv: Venv, nodes: Sequence[Node], env: dict[str, str]
+        self, ctx: Context, venv: Venv, placed: Placement | None, env: dict[str, str]
     ) -> dict[str, str]:
-        """`env` with what the hardware needs. Without `nodes`, vLLM places its own threads."""
+        """`env` with what the hardware needs. It may also hold this process to some cores."""
         return env
 
     def base_image(self, record: Manifest, system: str | None) -> str | None:

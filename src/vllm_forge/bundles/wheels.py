@@ -36,10 +36,8 @@ def preference(python: str, arch: str, glibc: str) -> dict[tags.Tag, int]:
 def fetch(ctx: Context, lock: str, python: str, arch: str, glibc: str) -> list[Path]:
     ranks, pins = preference(python, arch, glibc), uv.pins(lock)
     main, torch = indexes.main_index(ctx.settings), uv.torch_index(ctx) if "torch" in pins else None
-    vendors, abandoned = (
-        [uv.vendor_index(ctx, name) for name, sign in VENDOR_INDEXES.items() if sign in pins],
-        False,
-    )
+    makers = (uv.vendor_index(ctx, name) for name, sign in VENDOR_INDEXES.items() if sign in pins)
+    vendors, abandoned = [url for index in makers for url in uv.with_nightly(index, lock)], False
 
     def rank(file: listing.Listed) -> int | None:
         offered = parse_wheel_filename(file.name)[3] if file.name.endswith(".whl") else ()

@@ -156,7 +156,7 @@ def _gib(size: int) -> str:
     return f"{size / (1 << 30):,.2f} GiB"
 
 
-def fit(result: Result) -> Iterator[str]:
+def _sizes(result: Result) -> Iterator[str]:
     def mark(key: str) -> str:
         return " (an estimate)" if key in result["estimated"] else ""
 
@@ -171,9 +171,15 @@ def fit(result: Result) -> Iterator[str]:
     )
     yield _row("memory", f"about {_gib(result['peak_bytes'])} of {_gib(result['free_bytes'])} free")
     nodes = ", ".join(str(node["number"]) for node in result["nodes"])
-    yield _row("workers", f"{result['tensor_parallel_size']}, on node {nodes}")
+    threads = f", with {result['threads']} threads in all" if result["threads"] else ""
+    yield _row("workers", f"{result['tensor_parallel_size']}, on node {nodes}{threads}")
     code = "it has some; vLLM needs it unless it knows the architecture"
     yield _row("remote code", code if result["remote_code"] else "none")
+
+
+def fit(result: Result) -> Iterator[str]:
+    if result["dtype"]:
+        yield from _sizes(result)
     if result["runs"] is False:
         yield f"It does not run. {result['reason']}"
     else:

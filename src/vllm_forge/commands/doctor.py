@@ -45,7 +45,7 @@ def _resources(ctx: Context) -> Iterator[Note]:
         yield Note("memory", detail)
     shared = resources.free_shared_memory()
     if shared < resources.SHARED_MEMORY:
-        fix = "vLLM's workers take 400 MiB. Start the container with --shm-size=1g."
+        fix = f"vLLM then runs only one worker. {resources.SHARED_MEMORY_ADVICE}"
         yield Note("shm", f"{shared // MIB} MiB free in /dev/shm", "warning", fix)
     else:
         yield Note("shm", f"{shared / GIB:.1f} GiB free in /dev/shm")

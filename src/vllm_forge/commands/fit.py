@@ -2,43 +2,40 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict
 from typing import Any
 
 from vllm_forge.backends.hosts import assess
 from vllm_forge.context import Context
-from vllm_forge.errors import RequestError
 from vllm_forge.host.resources import GIB
 from vllm_forge.installing import installation
 from vllm_forge.models.config import UnknownShape
-from vllm_forge.models.fit import choose
-from vllm_forge.serving import launch
+from vllm_forge.serving import launch, sizing
+
+_SIZES = (
+    "kind dtype parameters weights_bytes kv_bytes_per_token kv_cache_bytes max_context context "
+    "model_max_context peak_bytes free_bytes fits tensor_parallel_size nodes threads"
+)
 
 
 def fit(ctx: Context, name: str) -> dict[str, Any]:
     judged = assess(ctx, name, installation.find(ctx.settings.prefix))
-    here, chosen = judged.machine, launch.overrides(ctx, launch.theirs(()), judged.machine)
+    known = {"model": name, "kernels": judged.machine.name, **judged.verdict}
+    known["remote_code"] = "auto_map" in judged.config.values
     try:
         model = judged.model
     except UnknownShape as error:
         if judged.support.runs is False:
-            reason, advice = judged.support.reason or "", judged.support.advice
-            raise RequestError(reason, advice, report=judged.verdict) from error
+            return known | dict.fromkeys(_SIZES.split()) | {"estimated": []}
         if judged.stored:
             size = judged.stored.bytes_in(judged.config.dtype) / GIB
             error.message += f" Its weights alone take {size:.2f} GiB as they are stored."
         raise
-    found = choose(model, here, judged.support.dtypes, chosen)
-    return (
-        asdict(found)
-        | judged.verdict
-        | {
-            "model": name,
-            "kind": model.layout.kind,
-            "kernels": here.name,
-            "parameters": model.layout.parameters,
-            "model_max_context": model.layout.max_context,
-            "remote_code": "auto_map" in judged.config.values,
-            "estimated": model.estimated,
-        }
-    )
+    found = sizing.best_fit(judged, launch.overrides(ctx, launch.theirs(()), judged.machine))
+    return {
+        **known,
+        **found.describe(),
+        "kind": model.layout.kind,
+        "parameters": model.layout.parameters,
+        "model_max_context": model.layout.max_context,
+        "estimated": model.estimated,
+    }

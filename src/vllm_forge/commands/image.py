@@ -54,7 +54,7 @@ def _reference(text: str) -> str:
 
 def _run_line(program: str, record: Manifest, tag: str) -> str:
     hardware = backends.for_result(record).container_options(record)
-    words = [program, "run", "--shm-size=1g", "--publish=127.0.0.1:8000:8000", *hardware]
+    words = [program, "run", "--shm-size=4g", "--publish=127.0.0.1:8000:8000", *hardware]
     return shlex.join([*words, tag, "MODEL"])
 
 

@@ -10,7 +10,6 @@ import sys
 import threading
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -99,7 +98,7 @@ def serve(ctx: Context, name: str, further: Sequence[str]) -> Iterator[dict[str,
         # With TORCH_COMPILE_DISABLE, those parts would raise an error.
         env.setdefault("TORCHDYNAMO_DISABLE", "1")
     env = backends.for_result(installed.record).server_environment(
-        ctx, installed.venv, sized.nodes, env
+        ctx, installed.venv, sized.placement, env
     )
     argv = [str(installed.venv.bin / "vllm"), "serve", judged.place.for_vllm(ctx), *ours]
     shown = {"0.0.0.0": "127.0.0.1", "::": "[::1]"}.get(host, f"[{host}]" if ":" in host else host)
@@ -123,7 +122,7 @@ def serve(ctx: Context, name: str, further: Sequence[str]) -> Iterator[dict[str,
             key = (given.api_key or [env.get("VLLM_API_KEY")])[0]
             failure = first_request.send(ctx, url, key, given, served, sized.kind)
             if not failure:
-                found = sized.fit and asdict(sized.fit) | judged.verdict
+                found = sized.fit and sized.fit.describe() | judged.verdict
                 yield {
                     "url": url,
                     "model": served,

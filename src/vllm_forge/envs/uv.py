@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
@@ -130,6 +130,12 @@ def vendor_index(ctx: Context, name: str) -> str | None:
     return _if_it_answers(ctx, name, index, VENDOR_INDEXES[name], yes, no)
 
 
+def with_nightly(index: str | None, lock: str) -> list[str]:
+    """A maker's index, and the one for dated builds below it if the lock has such a build."""
+    is_dated = any("dev" in pin.version for pin in pins(lock).values())
+    return [index, *[f"{index.rstrip('/')}/nightly"] * is_dated] if index else []
+
+
 def _uv(ctx: Context, args: process.Argv, failure: Failure, **variables: str) -> list[str]:
     """Addresses travel in variables, where no process list shows their passwords."""
     kept = ("UV_NATIVE_TLS", "UV_SYSTEM_CERTS", "UV_CONCURRENT_", "SSL_CLIENT_CERT")
@@ -208,7 +214,8 @@ def install_lock(
     vendors = [name for name, package in VENDOR_INDEXES.items() if package in locked]
     hints = (f" If the lock was made with {PREFIX}{n.upper()}, it needs that too." for n in vendors)
     if lock:
-        install(lock, "".join(hints), main, *(vendor_index(ctx, name) for name in vendors))
+        others = (url for name in vendors for url in with_nightly(vendor_index(ctx, name), lock))
+        install(lock, "".join(hints), main, *others)
 
 
 def install_intact(
@@ -253,9 +260,8 @@ class Rules:
     overrides: Sequence[str] = ()
     excluded: Sequence[str] = ()
     constraints: Sequence[str] = ()
-    vendor_index: str | None = None
-    from_vendor: Sequence[str] = ()
-    """The packages that come from `vendor_index`."""
+    from_vendor: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """For each of a maker's indexes, the packages that come from it."""
     own: Sequence[OwnWheel] = ()
     """They meet every requirement on their names, and stay out of the lock."""
 
@@ -311,8 +317,7 @@ def resolve(
         routes["torch"] = extra, family
         preferred = _as_cpu_builds(preferred, family)
         advice += " If the torch index lacks this version, set VLLM_FORGE_TORCH_INDEX=none."
-    if rules.vendor_index and rules.from_vendor:
-        routes["vendor"] = rules.vendor_index, rules.from_vendor
+    routes |= {f"vendor{n}": route for n, route in enumerate(rules.from_vendor.items())}
     table, logins = _sources(routes)
     project = {"name": "lock", "version": "0", "dependencies": dependencies}
     files = {

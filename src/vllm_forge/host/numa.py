@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,13 +18,6 @@ class Node:
     cores: tuple[int, ...]
     """One logical CPU of each physical core: a second thread on a core only slows the kernels."""
     free: int
-
-
-def split(node: Node, count: int) -> list[Node]:
-    """Equal shares of it. With fewer cores than shares, a core is in several."""
-    each = max(1, len(node.cores) // count)
-    starts = (share * each % len(node.cores) for share in range(count))
-    return [Node(node.number, node.cores[at : at + each], node.free // count) for at in starts]
 
 
 def parse_list(text: str) -> list[int]:
@@ -40,21 +34,19 @@ def _physical(system: Path, cpus: Collection[int]) -> tuple[int, ...]:
     return tuple(cores.values())
 
 
-def _free(node: Path) -> int:
+def _free(meminfo: Path) -> int:
     """With the page cache, which the kernel gives up."""
-    text = (node / "meminfo").read_text()
+    text = meminfo.read_text()
     return 1024 * sum(map(int, re.findall(r"(?:MemFree|ctive\(file\)|SReclaimable): +(\d+)", text)))
 
 
 def nodes(allowed: Collection[int] = (), system: Path = Path("/sys/devices/system")) -> list[Node]:
-    usable, found = set(allowed or os.sched_getaffinity(0)), []
-    for node in system.glob("node/node[0-9]*"):
-        if cpus := usable.intersection(parse_list((node / "cpulist").read_text())):
-            found.append(Node(int(node.name[4:]), _physical(system, cpus), _free(node)))
-    if len(found) < 2:
-        return [
-            Node(
-                found[0].number if found else 0, _physical(system, usable), resources.free_memory()
-            )
-        ]
-    return sorted(found, key=lambda node: node.number)
+    """Nodes that list the same cores are parts of one, which has the lowest of their numbers."""
+    usable = set(allowed or os.sched_getaffinity(0))
+    numbers, free = dict[tuple[int, ...], int](), Counter[int]()
+    listed = {int(path.parent.name[4:]): path for path in system.glob("node/node[0-9]*/meminfo")}
+    for number, meminfo in sorted(listed.items()):
+        if cpus := usable.intersection(parse_list(meminfo.with_name("cpulist").read_text())):
+            free[numbers.setdefault(_physical(system, cpus), number)] += _free(meminfo)
+    found = [Node(number, cores, free[number]) for cores, number in numbers.items()]
+    return found or [Node(0, _physical(system, usable), resources.free_memory())]

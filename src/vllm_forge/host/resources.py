@@ -14,6 +14,7 @@ MIB = 1 << 20
 GIB = 1 << 30
 SHARED_MEMORY = 400 * MIB
 """What the rings between vLLM's engine and its worker take of /dev/shm."""
+SHARED_MEMORY_ADVICE = "Start the container with --shm-size=4g. In a pod, mount an emptyDir there."
 
 
 def _words(path: Path) -> list[str]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 
 from vllm_forge.context import Context
 from vllm_forge.errors import RequestError
@@ -40,8 +41,9 @@ class Assessment:
 
     @cached_property
     def format(self) -> Format | None:
-        modelslim = self.place.modelslim
-        return formats.of(self.config, config.read(modelslim) if modelslim else None)
+        paths = filter(Path.is_file, map(self.place.config.with_name, formats.FILES))
+        stated = formats.of(self.config, {path.name: config.read(path) for path in paths})
+        return stated or formats.of(self.config, tensors=self.checkpoint.tensors)
 
     @cached_property
     def checkpoint(self) -> Checkpoint:
@@ -83,9 +85,15 @@ class Assessment:
         if (quick := self._by_table()).runs is False:
             return quick
         if refusal := self._answer.refusal:
-            reason = f"vLLM refuses this model or its options: {refusal.rstrip('.')}."
-            advice = "Correct the options, or choose another model."
-            return Support(quick.dtypes, False, reason, advice)
+            what, advice = "this model", "Choose another model."
+            if self.vllm and set(self.vllm.words) - {"--enforce-eager"}:
+                what, advice = (
+                    f"{what} or its options",
+                    "Correct the options, or choose another model.",
+                )
+            return Support(
+                quick.dtypes, False, f"vLLM cannot run {what}: {refusal.rstrip('.')}.", advice
+            )
         return self._by_table(layout.kind) if (layout := self._answer.layout) else quick
 
     @property

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from bisect import bisect
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
 
-from vllm_forge.errors import invalid_choice
-from vllm_forge.host import numa
-from vllm_forge.host.numa import Node
+from vllm_forge.errors import RequestError, invalid_choice
 from vllm_forge.host.resources import GIB, MIB
 from vllm_forge.models.config import BYTES
 from vllm_forge.models.machine import Machine
 from vllm_forge.models.model import Layout, Model
+from vllm_forge.models.placement import Placement, Workers, place, thread_limit
 
 # Fitted to vLLM 0.36.0 on x86. benchmarks/serve.py compares what they give with its use.
 _FRONT_END = 1600 * MIB
@@ -22,8 +22,8 @@ _COMPILING = 400 * MIB
 _BATCH_TOKENS = 2048
 """What vLLM puts through the model at once."""
 
-_SPARE = 0.1
-"""The share of the free memory that is left alone."""
+_SPARE = {False: 0.1, True: 0.05}
+"""The share of the free memory that is left alone, by whether it is a device's."""
 _REQUESTS = 16
 """The cache is for at most this many requests of the longest context."""
 _USEFUL_CONTEXT = 4096
@@ -42,9 +42,13 @@ class Overrides:
     kv_cache_bytes: int | None = None
     """Of one worker."""
     stages: int = 1
-    """Groups of workers, each with a part of the layers."""
     replicas: int = 1
     compiles: bool = False
+    threads: int | None = None
+    """Of all workers together."""
+
+    def placed(self, machine: Machine, sharing: int) -> Placement:
+        return place(machine, Workers(sharing, self.stages, self.replicas), self.threads)
 
 
 @dataclass(frozen=True)
@@ -59,10 +63,17 @@ class Fit:
     """Of all workers together."""
     peak_bytes: int
     free_bytes: int
-    nodes: list[Node]
-    """One worker runs on each."""
+    placement: Placement
     tensor_parallel_size: int
     fits: bool
+    device_share: float | None = None
+    """Of each device's whole memory, what vLLM may take."""
+
+    def describe(self) -> dict[str, Any]:
+        keys = asdict(self)
+        placed, _ = keys.pop("placement"), keys.pop("device_share")
+        threads = placed["threads"] * len(placed["nodes"])
+        return keys | {"nodes": placed["nodes"], "threads": threads or None}
 
 
 def ranked(usable: Sequence[str], stored: str, machine: Machine) -> list[str]:
@@ -74,28 +85,23 @@ def ranked(usable: Sequence[str], stored: str, machine: Machine) -> list[str]:
     return [dtype for dtype in dict.fromkeys(order) if dtype in usable]
 
 
-def places(machine: Machine, count: int) -> list[Node]:
-    """One for each worker. If there are more workers than NUMA nodes, they share those."""
-    nodes = sorted(machine.nodes, key=lambda node: -node.free)[:count]
-    if not machine.has_own_memory:
-        shares = (len(range(place, count, len(nodes))) for place in range(len(nodes)))
-        nodes = [part for each in zip(nodes, shares, strict=True) for part in numa.split(*each)]
-    return sorted(nodes, key=lambda node: node.number)
-
-
-def _splits(model: Model, machine: Machine, overrides: Overrides, dtype: str) -> Iterator[int]:
+def _splits(model: Model, machine: Machine, overrides: Overrides, dtype: str) -> list[int]:
     """Numbers of workers, the best first. Each takes an equal share of the heads."""
-    layout = model.layout
+    layout, groups = model.layout, overrides.stages * overrides.replicas
+    most = len(machine.nodes)
+    if not machine.has_own_memory:  # vLLM's sums in shared memory take at most eight workers
+        most = min(most, 8 * groups, thread_limit(machine, overrides.threads) or most)
     counts = [
         count
         for count in (1, 2, 4, 8, 16)
-        if count <= max(1, len(machine.nodes) // (overrides.stages * overrides.replicas))
+        if count <= max(1, most // groups)
         and layout.heads % count == 0
         and (layout.kv_heads % count == 0 or count % layout.kv_heads == 0)
         and not model.splits_a_group(count)
     ]
-    gains = not machine.has_own_memory and model.weights.bytes_in(dtype) >= _WORTH_SPLITTING
-    yield from reversed(counts) if gains else counts
+    if model.weights.bytes_in(dtype) < _WORTH_SPLITTING:
+        return counts
+    return sorted(counts, key=lambda count: -count * overrides.placed(machine, count).threads)
 
 
 def _fixed(model: Model, machine: Machine, overrides: Overrides, dtype: str, count: int) -> int:
@@ -122,34 +128,36 @@ class _Costs:
     state: int
     """For each request."""
     block: int
+    mask: int
+    """For each pair of tokens."""
 
     @classmethod
-    def of(cls, layout: Layout, dtype: str, workers: int) -> _Costs:
+    def of(cls, layout: Layout, dtype: str, workers: int, mask: int) -> _Costs:
         size = BYTES[dtype]
         # With fewer KV heads than workers, each worker keeps a copy of one.
         kv = layout.kv_values * (layout.kv_value_bytes or size) * max(1, workers // layout.kv_heads)
         passing = 0 if layout.chunked else layout.widest * size
-        return cls(
-            kv, kv + layout.growing_values * size, passing, layout.state_values * size, layout.block
-        )
+        cached = kv + layout.growing_values * size
+        return cls(kv, cached, passing, layout.state_values * size, layout.block, mask)
 
     def request(self, context: int) -> int:
         return (-(-context // self.block) + 1) * self.block * self.cached + self.state
 
     def long_prompt(self, context: int) -> int:
-        return max(0, context - _BATCH_TOKENS) * self.passing
+        return max(0, context - _BATCH_TOKENS) * self.passing + context**2 * self.mask
 
 
 def _lay_out(model: Model, machine: Machine, overrides: Overrides, dtype: str, workers: int) -> Fit:
     replicas, count = overrides.replicas, workers * overrides.stages * overrides.replicas
-    nodes, costs = places(machine, count), _Costs.of(model.layout, dtype, workers)
-    free = min(machine.free, min(node.free for node in nodes) * len(nodes))
+    placed = overrides.placed(machine, workers)
+    costs = _Costs.of(model.layout, dtype, workers, machine.mask_bytes * count // replicas)
+    free = min(machine.free, min(node.free for node in placed.nodes) * len(placed.nodes))
     fixed = _fixed(model, machine, overrides, dtype, count)
-    room = (int(free * (1 if machine.has_own_memory else 1 - _SPARE)) - fixed) // replicas
+    room = (int(free * (1 - _SPARE[machine.has_own_memory])) - fixed) // replicas
     asked = overrides.kv_cache_bytes and overrides.kv_cache_bytes * count // replicas
 
     def is_too_long(context: int) -> bool:
-        left = room - costs.long_prompt(context)
+        left = (room - costs.long_prompt(context)) * machine.cache_share
         return costs.request(context) > min(left, asked or left)
 
     longest = bisect(range(1, model.layout.max_context + 1), False, key=is_too_long)
@@ -157,7 +165,8 @@ def _lay_out(model: Model, machine: Machine, overrides: Overrides, dtype: str, w
     room, one = room - costs.long_prompt(context), costs.request(context)
     cache = asked or max(one, min(_REQUESTS * one, room // 2))
     if machine.has_own_memory and not asked:
-        cache = max(0, room)
+        cache = max(0, int(room * machine.cache_share))
+    taken = (fixed + replicas * room) / count
     return Fit(
         dtype=dtype,
         weights_bytes=model.weights.bytes_in(dtype),
@@ -167,9 +176,10 @@ def _lay_out(model: Model, machine: Machine, overrides: Overrides, dtype: str, w
         kv_cache_bytes=replicas * cache,
         peak_bytes=fixed + replicas * (max(one, cache) + costs.long_prompt(context)),
         free_bytes=free,
-        nodes=nodes,
+        placement=placed,
         tensor_parallel_size=workers,
-        fits=context > 0 and one <= cache <= room,
+        fits=context > 0 and one <= cache <= room and placed.shared_memory <= machine.shared_memory,
+        device_share=round(taken / machine.device_memory, 3) if machine.device_memory else None,
     )
 
 
@@ -179,6 +189,15 @@ def choose(
     """The fastest of the `usable` dtypes that leaves a useful context; or else the closest."""
     if overrides.dtype and overrides.dtype not in machine.works:
         raise invalid_choice(f"dtype for {machine.name}", overrides.dtype, machine.works)
+    cores = sum(len(node.cores) for node in machine.nodes)
+    least = (overrides.workers or 1) * overrides.stages * overrides.replicas
+    if overrides.threads and not least <= overrides.threads <= cores:
+        raise RequestError(
+            f"--threads is {overrides.threads}, for {least} workers on {cores} physical cores.",
+            "Give each worker at least one thread, and no core more than one."
+            if cores
+            else f"Leave it out: it does not apply to {machine.name}.",
+        )
     dtypes = [overrides.dtype] if overrides.dtype else ranked(usable, model.dtype, machine)
     tried = [
         _lay_out(model, machine, overrides, dtype, workers)
@@ -189,5 +208,6 @@ def choose(
     ]
     useful = overrides.context or min(model.layout.max_context, _USEFUL_CONTEXT)
     good = (fit for fit in tried if fit.fits and fit.context >= useful)
-    closest = max(tried, key=lambda fit: (fit.max_context, fit.free_bytes - fit.peak_bytes))
+    possible = [f for f in tried if f.placement.shared_memory <= machine.shared_memory] or tried
+    closest = max(possible, key=lambda fit: (fit.max_context, fit.free_bytes - fit.peak_bytes))
     return next(good, closest)

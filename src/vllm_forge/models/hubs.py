@@ -13,9 +13,8 @@ from typing import Any, Literal, TypeVar
 
 from vllm_forge.context import Context
 from vllm_forge.errors import DownloadError, RequestError
-from vllm_forge.models import checkpoint, weight_files
+from vllm_forge.models import checkpoint, formats, weight_files
 from vllm_forge.models.checkpoint import Checkpoint, Tensor
-from vllm_forge.models.formats import MODELSLIM
 from vllm_forge.settings import mirrors
 from vllm_forge.store import deadline
 from vllm_forge.store.download import NETWORK_ADVICE
@@ -44,15 +43,53 @@ def _hugging_face(ctx: Context) -> Any:
     return HfApi(endpoint=env.get("HF_ENDPOINT"), token=token, library_name="vllm-forge")
 
 
+def _status(error: BaseException | None) -> int | None:
+    """Of the hub's answer, which its client may have wrapped in an error about the network."""
+    if error is None:
+        return None
+    answered: int | None = getattr(getattr(error, "response", None), "status_code", None)
+    return answered or getattr(error, "status_code", None) or _status(error.__cause__)
+
+
+def _not_given(ctx: Context, name: str, error: Exception, access: str) -> DownloadError:
+    """`access` says how to get a model that is gated or private."""
+    ctx.store.need_network(name)
+    if (status := _status(error)) in (401, 403):
+        return DownloadError(
+            f"The hub refuses {name} ({status}): it may be gated or private.", access
+        )
+    if status == 429:
+        return DownloadError(
+            f"The hub limits your requests (429), and did not give {name}.",
+            f"Wait a few minutes. {access}",
+        )
+    if status:
+        advice = "Check the name and the hub's address." if status == 404 else "Try again later."
+        return DownloadError(f"The hub answered {status} for {name}.", advice)
+    return DownloadError(f"Could not get {name}: {error}", NETWORK_ADVICE)
+
+
 def _from_hugging_face(ctx: Context, name: str, revision: str | None) -> Path:
     from huggingface_hub import errors
 
     options = {"revision": revision, "local_files_only": ctx.store.offline}
+    get = partial(_hugging_face(ctx).hf_hub_download, name, **options)
+    access = "Set HF_TOKEN, and accept any terms on the model's page."
+    if "HF_HUB_DISABLE_IMPLICIT_TOKEN" in hugging_face_variables(ctx):
+        access = f"A mirror gets no token. Try --hub modelscope, or leave out the mirror. {access}"
     try:
-        return Path(_hugging_face(ctx).hf_hub_download(name, CONFIG, **options))
+        config = Path(get(CONFIG))
+        for file in formats.FILES:
+            try:
+                get(file)
+            except (OSError, errors.EntryNotFoundError, errors.HfHubHTTPError) as error:
+                if _status(error) not in (None, 403, 404):  # None, if the config was in the cache
+                    raise
+                if not _status(error) and not ctx.store.offline:
+                    break
+        return config
     except errors.GatedRepoError as error:
-        advice = "Accept its terms on its page, and set HF_TOKEN."
-        raise DownloadError(f"{name} is a gated model.", advice) from error
+        raise DownloadError(f"{name} is a gated model.", access) from error
     except (errors.RepositoryNotFoundError, errors.RemoteEntryNotFoundError) as error:
         files = []
         with suppress(Exception):  # the classes depend on the client's HTTP library
@@ -60,11 +97,10 @@ def _from_hugging_face(ctx: Context, name: str, revision: str | None) -> Path:
         weight_files.refuse_other_things(name, files)
         raise DownloadError(
             f"Hugging Face has no model {name} with a {CONFIG}.",
-            "Check the name, and HF_TOKEN if it is private. For ModelScope, add --hub modelscope.",
+            f"Check the name; for ModelScope, add --hub modelscope. If it is private: {access}",
         ) from error
     except (OSError, ValueError, errors.HfHubHTTPError) as error:
-        ctx.store.need_network(name)
-        raise DownloadError(f"Could not get {name}: {error}", NETWORK_ADVICE) from error
+        raise _not_given(ctx, name, error, access) from error
 
 
 def _headers_on_hugging_face(ctx: Context, name: str, revision: str | None) -> Checkpoint:
@@ -103,8 +139,7 @@ def _from_modelscope(ctx: Context, name: str, revision: str | None, only: list[s
             "Its owners' names often differ from Hugging Face's; look the model up there.",
         ) from error
     except (errors.HubError, ValueError) as error:
-        ctx.store.need_network(name)
-        raise DownloadError(f"Could not get {name}: {error}", NETWORK_ADVICE) from error
+        raise _not_given(ctx, name, error, "Set MODELSCOPE_API_TOKEN.") from error
 
 
 def _in_time(get: Callable[[], Answer]) -> Answer:
@@ -123,10 +158,6 @@ class Place:
     def without_weights(self) -> str:
         """The name under which vLLM finds all that describes the model."""
         return self.name if self.hub == "huggingface" else str(self.config.parent)
-
-    @property
-    def modelslim(self) -> Path | None:
-        return next(self.config.parent.glob(MODELSLIM), None)
 
     def checkpoint(self, ctx: Context) -> Checkpoint:
         try:

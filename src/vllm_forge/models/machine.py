@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from vllm_forge.host.numa import Node
-from vllm_forge.wheels.manifest import Ability
+from vllm_forge.wheels.manifest import Ability, Claims
 
 
 @dataclass(frozen=True)
@@ -30,3 +30,15 @@ class Machine:
     """For an ability that it lacks, the extra that brings it."""
     widened: tuple[str, ...] = ()
     """The 16-bit dtypes that it converts at no cost, and without a second copy of any weight."""
+    quota: float | None = None
+    """The cores' worth of time that a cgroup allows."""
+    shared_memory: int = 1 << 62
+    """What is free in /dev/shm."""
+    device_memory: int = 0
+    """All that one device has, free or not."""
+    cache_share: float = 1
+    """How much of a device's remaining memory vLLM gives to the KV cache."""
+    mask_bytes: int = 0
+    """For each pair of tokens in the context, if attention keeps a mask of that size."""
+    claims: Claims | None = None
+    """What the maker of a plugin says that it runs."""

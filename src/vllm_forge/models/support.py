@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from vllm_forge.models.config import Section
 from vllm_forge.models.formats import Format
 from vllm_forge.models.machine import Machine
+from vllm_forge.wheels.manifest import Claims
 
 _FAMILIES = {
     "gated-delta": ("linear_num_value_heads", "qwen3_5", "qwen3_next"),
@@ -17,12 +19,18 @@ _FAMILIES = {
 }
 """The keys of config.json, and the starts of its model_type, that show each."""
 _EXPERTS = ("num_experts", "num_local_experts", "n_routed_experts")
+_WITH_EXPERTS = ("awq", "gptq", "modelslim")
+"""The formats whose rows hold for models with experts and without."""
 _NO_FLOAT16 = ("gemma2", "gemma3", "gemma3_text", "glm4", "shieldgemma2")
 _FOR_OTHERS = {
     "bitsandbytes": "bitsandbytes weights need a GPU",
     "mlx": "these weights are for Apple's MLX",
     "modelslim": "ModelSlim's weights need an Ascend NPU",
+    "nvfp4": "vLLM has no CPU kernel for NVFP4",
+    "auto-round experts": "on a CPU, vLLM cannot load experts that AutoRound has quantised",
 }
+NAMED_FORMAT = "named-format"
+"""Among the needs, it says that the user has given vLLM's --quantization."""
 _EXTRAS = {"speech": "audio"}
 """What vLLM needs to read the input of each kind of request."""
 
@@ -56,6 +64,38 @@ def _other_weights(machine: Machine) -> str:
     return f"Use unquantised weights{others}."
 
 
+def _claimed(config: Section, claims: Claims) -> str | None:
+    """The status of this family in the plugin's table, which has names such as Qwen3-Moe."""
+
+    def plain(name: str) -> str:
+        return re.sub(r"[^a-z0-9]", "", name.lower())
+
+    kind = plain(config.word("model_type"))
+    named = {plain(name): status for name, status in claims.models.items()}
+    related = (s for name, s in named.items() if name.startswith(kind) and s != "unsupported")
+    return named.get(kind) or next(related, None)
+
+
+def _doubt(config: Section, weights: Format | None, machine: Machine) -> str | None:
+    """Why neither the table nor the plugin says that this model runs."""
+    if weights:
+        what, untried = f"{weights.name} weights", [weights.untried]
+        if _has_experts(config) != (weights.name == "mxfp4") and weights.name not in _WITH_EXPERTS:
+            untried.append("experts" if _has_experts(config) else "no experts")
+        if weights.name not in machine.abilities or any(untried):
+            what += f" with {', '.join(filter(None, untried))}" if any(untried) else ""
+            return f"We do not know whether the {machine.name} kernels run {what}."
+    if machine.claims and machine.claims.models:
+        status = _claimed(config, machine.claims) or "not listed"
+        if status not in ("supported", "experimental"):
+            return f"In the plugin's table for {machine.name}, this family is {status}."
+    return None
+
+
+def _has_experts(config: Section) -> bool:
+    return any(map(config.text.values.get, _EXPERTS))
+
+
 def decide(
     config: Section,
     weights: Format | None,
@@ -70,7 +110,7 @@ def decide(
         dtypes = tuple(dtype for dtype in dtypes if dtype != "float16")
         limits.append("this model overflows in float16")
     wanted = [*([weights.name] if weights else []), *needs(config), *needed]
-    if weights and weights.name in ("awq", "gptq") and any(map(config.text.values.get, _EXPERTS)):
+    if weights and weights.name in ("awq", "gptq") and _has_experts(config):
         wanted.append("four-bit-experts")
     rows = {name: machine.abilities[name] for name in wanted if name in machine.abilities}
     for row in rows.values():
@@ -93,10 +133,26 @@ def decide(
                 machine.elsewhere.get(name),
                 extra and f"Add it with: {add_extra(extra)}",
             )
-    if weights and weights.name not in rows and weights.name in _FOR_OTHERS:
-        why = _FOR_OTHERS[weights.name]
+    taken = machine.claims and machine.claims.formats
+    if weights and taken and weights.method not in taken:
+        why = f"the plugin says that it takes only {', '.join(taken)}"
         return no(
-            f"The {machine.name} kernels do not run this model: {why}.", _other_weights(machine)
+            f"{machine.name} does not run {weights.name} weights: {why}.", _other_weights(machine)
+        )
+    if machine.claims and _claimed(config, machine.claims) == "unsupported":
+        return no("The plugin says that it does not support this family.", "Choose another model.")
+    if weights and weights.name not in rows and not machine.claims:
+        names = (weights.name, f"{weights.name} experts" * _has_experts(config))
+        if why := next(filter(None, map(_FOR_OTHERS.get, names)), ""):
+            return no(
+                f"The {machine.name} kernels do not run this model: {why}.", _other_weights(machine)
+            )
+    if weights and not weights.is_announced and NAMED_FORMAT not in wanted:
+        return no(
+            "The weights are quantised, but config.json does not say so.",
+            f"Give `serve` the option `-- --quantization {weights.method}`."
+            if weights.method
+            else "Get the config.json that belongs to these weights.",
         )
     if not dtypes:
         return no(
@@ -114,10 +170,5 @@ def decide(
                 f"This model needs the extra `{extra}`, which is not installed.",
                 f"Add it with: {command}",
             )
-    if weights and weights.name not in rows:
-        return Support(
-            shown,
-            None,
-            f"We do not know whether the {machine.name} kernels run {weights.name} weights.",
-        )
-    return Support(shown)
+    doubt = _doubt(config, weights, machine)
+    return Support(shown, None if doubt else True, doubt)

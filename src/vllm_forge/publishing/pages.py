@@ -97,7 +97,7 @@ def _extra_indexes(entry: Entry) -> Iterator[str]:
     lock = path.read_text(encoding="utf-8") if path.is_file() else ""
     if uv.has_cpu_torch(lock):
         yield from ("--extra-index-url", TORCH_CPU_INDEX)
-    if vendor := backends.for_result(entry.record).vendor_index():
+    for vendor in uv.with_nightly(backends.for_result(entry.record).vendor_index(), lock):
         yield from ("--extra-index-url", vendor)
 
 

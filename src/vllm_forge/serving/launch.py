@@ -19,7 +19,8 @@ from vllm_forge.installing.installation import Installation
 from vllm_forge.models.fit import Overrides
 from vllm_forge.models.hubs import hugging_face_variables
 from vllm_forge.models.machine import Machine
-from vllm_forge.settings import PREFIX
+from vllm_forge.models.support import NAMED_FORMAT
+from vllm_forge.settings import PREFIX, variables
 
 _WITHHELD = ("PYTHONPATH", "PYTHONHOME", "VLLM_USE_MODELSCOPE", "VLLM_VERSION")
 """With these, the server would load another vLLM or model, or misread its own release."""
@@ -101,6 +102,7 @@ def features(given: argparse.Namespace) -> list[str]:
     """The abilities that these options need."""
     used = {
         "fp8-kv-cache": str(given.kv_cache_dtype).startswith("fp8"),
+        NAMED_FORMAT: any(word.startswith(("--quantization", "-q")) for word in given.others),
         "lora": given.enable_lora,
         "speculation": any(word.startswith(("--spec", "-sc")) for word in given.others),
         "prompt-embeddings": "--enable-prompt-embeds" in given.others,
@@ -128,12 +130,15 @@ def overrides(ctx: Context, given: argparse.Namespace, machine: Machine) -> Over
         stages=given.pipeline_parallel_size or 1,
         replicas=given.data_parallel_size or 1,
         compiles=compiles(ctx, given, machine),
+        threads=ctx.settings.threads,
     )
 
 
 def environment(ctx: Context, installed: Installation) -> dict[str, str]:
     """The user's own variables win."""
-    users = {k: v for k, v in os.environ.items() if not k.startswith(PREFIX) and k not in _WITHHELD}
+    users = {
+        k: v for k, v in variables().items() if not k.startswith(PREFIX) and k not in _WITHHELD
+    }
     users |= {"PATH": process.search_path([installed.venv.bin]), "PYTHONNOUSERSITE": "1"}
     modules = [*socks.variables(ctx).values(), str(data.RECIPES / "server")]  # for KEY_GUARD
     ours = {

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from argparse import Namespace
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, replace
 
 from vllm_forge.errors import HostError, RequestError
-from vllm_forge.host.numa import Node
-from vllm_forge.host.resources import GIB, MIB
+from vllm_forge.host.resources import GIB, MIB, SHARED_MEMORY_ADVICE
 from vllm_forge.models import fit, support
 from vllm_forge.models.assessment import Assessment
 from vllm_forge.models.config import UnknownShape
 from vllm_forge.models.fit import Fit, Overrides
+from vllm_forge.models.placement import Placement
 from vllm_forge.serving import launch
 
 _LEAST_CACHE = 64 * MIB
@@ -23,9 +23,33 @@ _UNKNOWN_SHARE = 4
 @dataclass(frozen=True)
 class Sized:
     options: dict[str, object]
-    nodes: list[Node]
+    placement: Placement
     fit: Fit | None = None
     kind: str | None = None
+
+
+def _more_shared_memory(judged: Assessment, placed: Placement) -> str:
+    return (
+        f"{len(placed.nodes)} workers need {placed.shared_memory // MIB} MiB in /dev/shm, and "
+        f"{judged.machine.shared_memory // MIB} are free."
+    )
+
+
+def _need_shared_memory(judged: Assessment, placed: Placement) -> None:
+    if placed.shared_memory > judged.machine.shared_memory:
+        raise HostError(_more_shared_memory(judged, placed), SHARED_MEMORY_ADVICE)
+
+
+def best_fit(judged: Assessment, chosen: Overrides) -> Fit:
+    """It warns if only a small /dev/shm stands in the way of a better one."""
+    here, usable = judged.machine, judged.support.dtypes
+    found = fit.choose(judged.model, here, usable, chosen)
+    best = fit.choose(judged.model, replace(here, shared_memory=1 << 62), usable, chosen)
+    if best.fits and len(best.placement.nodes) > len(found.placement.nodes):
+        why = _more_shared_memory(judged, best.placement)
+        judged.ctx.reporter.warn(f"the model gets only a part of this host: {why}")
+        judged.ctx.reporter.note(SHARED_MEMORY_ADVICE)
+    return found
 
 
 def _refuse(judged: Assessment, found: Fit) -> HostError:
@@ -35,10 +59,10 @@ def _refuse(judged: Assessment, found: Fit) -> HostError:
     return HostError(
         f"{judged.place.name} does not fit: in {found.dtype} it takes {found.peak_bytes / GIB:.1f} "
         f"GiB, {found.weights_bytes / GIB:.1f} of them weights, and "
-        f"{found.free_bytes / GIB:.1f} are free, of which a tenth is kept spare.",
+        f"{found.free_bytes / GIB:.1f} are free, of which some are kept spare.",
         f"Use {shorter}a smaller model, or free some memory.{'' if judged.format else smaller}",
         report={
-            "fit": asdict(found) | {"runs": judged.support.runs, "reason": judged.support.reason}
+            "fit": found.describe() | {"runs": judged.support.runs, "reason": judged.support.reason}
         },
     )
 
@@ -53,9 +77,12 @@ def _known(judged: Assessment, chosen: Overrides, given: Namespace) -> Sized:
             f"{chosen.workers} workers would split a group of {model.group} quantised inputs.",
             "Use a smaller --tensor-parallel-size, or weights with smaller groups.",
         )
-    found = fit.choose(model, judged.machine, judged.support.dtypes, chosen)
+    found = best_fit(judged, chosen)
+    _need_shared_memory(judged, found.placement)
     # With these options, the weights take less here than they do in the checkpoint.
-    shrinks = any(word.startswith(("--quantization", "-q", "--nnodes")) for word in given.others)
+    shrinks = support.NAMED_FORMAT in judged.features or any(
+        w.startswith("--nnodes") for w in given.others
+    )
     if not found.fits and (shrinks or chosen.stages > 1):
         return _unknown(judged, chosen, "The weights may not fit.")
     if not found.fits:
@@ -63,13 +90,16 @@ def _known(judged: Assessment, chosen: Overrides, given: Namespace) -> Sized:
     judged.ctx.reporter.note(
         f"{found.dtype}, a context of {found.context}, about {found.peak_bytes / GIB:.1f} GiB"
     )
+    each = found.kv_cache_bytes // len(found.placement.nodes)
     options: dict[str, object] = {
         "dtype": found.dtype,
         "max_model_len": found.context,
         "tensor_parallel_size": found.tensor_parallel_size,
-        "kv_cache_memory_bytes": max(_LEAST_CACHE, found.kv_cache_bytes // len(found.nodes)),
+        "kv_cache_memory_bytes": max(_LEAST_CACHE, each),
     }
-    return Sized(options, found.nodes, found, None if model.estimated else model.layout.kind)
+    if found.device_share:  # vLLM's default counts the memory that other programs use
+        options["gpu_memory_utilization"] = found.device_share
+    return Sized(options, found.placement, found, None if model.estimated else model.layout.kind)
 
 
 def _unknown(judged: Assessment, chosen: Overrides, why: str) -> Sized:
@@ -78,7 +108,9 @@ def _unknown(judged: Assessment, chosen: Overrides, why: str) -> Sized:
     # 16 bits, since the model may be too large for 32.
     halves = [dtype for dtype in usable if dtype != "float32"] or usable
     dtype = chosen.dtype or fit.ranked(halves, judged.config.dtype, here)[0]
-    nodes = fit.places(here, (chosen.workers or 1) * chosen.stages * chosen.replicas)
+    placed = chosen.placed(here, chosen.workers or 1)
+    _need_shared_memory(judged, placed)
+    nodes = placed.nodes
     weights = judged.stored.bytes_in(dtype) * chosen.replicas if judged.stored else 0
     left = min(here.free, sum(node.free for node in nodes)) - weights
     options: dict[str, object] = {
@@ -86,7 +118,7 @@ def _unknown(judged: Assessment, chosen: Overrides, why: str) -> Sized:
         "max_model_len": chosen.context or launch.LONGEST,
         "kv_cache_memory_bytes": max(_LEAST_CACHE, left // _UNKNOWN_SHARE // len(nodes)),
     }
-    return Sized(options, nodes)
+    return Sized(options, placed)
 
 
 def decide(judged: Assessment, given: Namespace) -> Sized:

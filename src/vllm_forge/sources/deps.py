@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import shutil
 import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 from vllm_forge.context import Context, Failure
-from vllm_forge.errors import DownloadError, RequestError
+from vllm_forge.errors import BuildError, DownloadError, RequestError
 from vllm_forge.matrix.schema import GitPin, Pin, UrlPin
 from vllm_forge.sources import archive, git, snapshot
 from vllm_forge.sources.names import readable
@@ -143,6 +145,15 @@ def _download(ctx: Context, dep: Dep, pin: UrlPin) -> Path:
         raise
 
 
+@contextmanager
+def blaming(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (BuildError, DownloadError) as error:
+        error.library = name
+        raise
+
+
 def fetch(ctx: Context, dep: Dep) -> Source:
     if dep.tree:
         return Source(dep.tree, dep.tree.name)
@@ -157,4 +168,5 @@ def fetch(ctx: Context, dep: Dep) -> Source:
         else:
             unpack(_download(ctx, dep, dep.pin))
 
-    return Source(ctx.store.entry("deps", dep.identity, make) / "tree", dep.identity)
+    with blaming(dep.name):
+        return Source(ctx.store.entry("deps", dep.identity, make) / "tree", dep.identity)

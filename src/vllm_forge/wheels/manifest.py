@@ -119,6 +119,17 @@ class GitState(_Part):
     """Whether the source was that commit, with no file changed or added."""
 
 
+class Claims(_Part):
+    """What the plugin's own source and docs say that it runs on one chip. We have not tried it."""
+
+    claimed_by: Literal["the plugin"] = "the plugin"
+    formats: tuple[str, ...] | None
+    """vLLM's names for the only quantised formats that it takes. None if they are not known."""
+    dtypes: tuple[str, ...]
+    models: dict[str, str] = {}
+    """For each family: supported, experimental, untested, unmaintained or unsupported."""
+
+
 class PluginBuilt(_Part):
     version: str
     kernels: Literal["source", "prebuilt"]
@@ -131,6 +142,7 @@ class PluginBuilt(_Part):
     """The CANN image that upstream serves this release from."""
     overrides: tuple[str, ...] = ()
     """Requirements that the lock follows in place of the wheels' own."""
+    claims: Claims | None = None
 
 
 class Manifest(_Part):

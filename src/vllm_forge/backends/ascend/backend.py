@@ -19,8 +19,8 @@ from vllm_forge.context import Context
 from vllm_forge.envs import records
 from vllm_forge.envs.uv import Venv
 from vllm_forge.errors import HostError
-from vllm_forge.host.numa import Node
 from vllm_forge.installing.installation import OURS
+from vllm_forge.models.placement import Placement
 from vllm_forge.settings import usual_index
 from vllm_forge.wheels.manifest import Manifest
 from vllm_forge.wheels.wheel import Wheel
@@ -94,7 +94,7 @@ class AscendBackend(Backend):
         return wheel.package == "vllm_ascend"
 
     def server_environment(
-        self, ctx: Context, venv: Venv, nodes: Sequence[Node], env: dict[str, str]
+        self, ctx: Context, venv: Venv, placed: Placement | None, env: dict[str, str]
     ) -> dict[str, str]:
         found = hardware.device(ctx).cann
         assert found is not None
@@ -103,6 +103,8 @@ class AscendBackend(Backend):
                 f"{venv.root} holds a GCC whose libraries do not load beside torch-npu.",
                 "Run `install` again with its result, which takes that compiler off PATH.",
             )
+        if placed:  # vLLM takes the first that it sees, in use or not
+            env = env | {hardware.VISIBLE: ",".join(str(node.number) for node in placed.nodes)}
         return cann.environment(found, env)
 
     def host_compiler(self, record: Manifest) -> Path | None:

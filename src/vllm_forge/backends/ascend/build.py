@@ -16,7 +16,7 @@ from vllm_forge.backends.ascend.compile import empty, kernels
 from vllm_forge.backends.ascend.host.cann import Cann
 from vllm_forge.backends.ascend.host.hardware import Device
 from vllm_forge.backends.ascend.plan import AscendPlan
-from vllm_forge.backends.ascend.releases import plugin
+from vllm_forge.backends.ascend.releases import claims, plugin
 from vllm_forge.backends.protocol import Build, Sources
 from vllm_forge.context import Context
 from vllm_forge.envs import ccache, python, runtime, uv
@@ -146,6 +146,7 @@ class AscendBuild(Build):
                 image=stack.serving_image
                 and stack.serving_image.replace("{chip}", request.target.image_word),
                 overrides=self._overrides,
+                claims=claims.read(self._sources[plugin.NAME].path, request.target),
             ),
             left_out=plan.left_out,
             requires=Requires(

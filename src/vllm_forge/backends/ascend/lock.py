@@ -120,12 +120,18 @@ def _resolve(
         ours = {wheel.name for wheel in wheels}
         others = (item for item in exact if canonicalize_name(item.name) not in ours)
         lacking = [item for item in others if not _offers(ctx, main, item)]
-        unresolved = [item for item in lacking if not _offers(ctx, other, item)]
+        from_vendor: dict[str, list[str]] = {}
+        unresolved = []
+        for item in lacking:
+            places = uv.with_nightly(other, f"{item.name}=={pins.exact_version(item)}")
+            if index := next((each for each in places if _offers(ctx, each, item)), None):
+                from_vendor.setdefault(index, []).append(item.name)
+            else:
+                unresolved.append(item)
         rules = uv.Rules(
             overrides=[*overrides, *clashes],
             excluded=[*dropped, *(item.name for item in unresolved)],
-            vendor_index=other,
-            from_vendor=[item.name for item in lacking if item not in unresolved],
+            from_vendor=from_vendor,
             own=wheels,
         )
         requirements = {str(item) for item in wanted if item not in unresolved}

@@ -19,7 +19,15 @@ class AscendTarget(Target):
     image_word: str
     npu_names: re.Pattern[str]
     """What `npu-smi info` calls the chip."""
+    name_in_docs: re.Pattern[str]
+    """What the plugin's table of models calls it."""
+    own_code: str | None = None
+    """The folder of the plugin that holds this chip's attention and formats, if it has its own."""
     dtypes: tuple[str, ...] = ("bfloat16", "float16")
+    cache_share: float = 1
+    """How much of the remaining memory the plugin gives to the KV cache."""
+    long_mask_before: str = "0"
+    """With an older torch-npu, attention keeps masks that grow with the square of the context."""
     ops_word: str
     """What the name of CANN's ops package calls the chip."""
     has_plain_wheels: bool = False
@@ -54,6 +62,8 @@ class Stack(Data):
     """The version of flash-linear-attention that its Dockerfile adds. Every worker imports it."""
     operators: dict[str, tuple[str, ...]]
     """By kernel folder."""
+    formats: dict[str, tuple[str, ...]] = {}
+    """Those that it takes, by kernel folder."""
     ai_cpu_operators: tuple[str, ...] = ()
     """Those that run on the card's own CPU, and so have no kernel folder."""
 

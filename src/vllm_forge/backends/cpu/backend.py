@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, cast
 
@@ -17,7 +17,7 @@ from vllm_forge.backends.protocol import Backend, Job, Rows
 from vllm_forge.context import Context, Failure
 from vllm_forge.envs.uv import Venv
 from vllm_forge.errors import HostError
-from vllm_forge.host.numa import Node
+from vllm_forge.models.placement import Placement
 from vllm_forge.settings import Level
 from vllm_forge.smoke import levels
 from vllm_forge.wheels.manifest import Manifest
@@ -111,9 +111,9 @@ class CpuBackend(Backend):
         ctx.run([venv.python, "-I", "-c", _LOAD], failure, env=process.environment())
 
     def server_environment(
-        self, ctx: Context, venv: Venv, nodes: Sequence[Node], env: dict[str, str]
+        self, ctx: Context, venv: Venv, placed: Placement | None, env: dict[str, str]
     ) -> dict[str, str]:
-        return host.server_variables(ctx, venv, nodes) | env
+        return host.server_environment(ctx, venv, placed, env)
 
     def index_name(self, record: Manifest) -> str:
         single = len(record.variants) == 1 or schema.targets()[record.target].one_variant_a_wheel

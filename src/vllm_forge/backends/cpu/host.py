@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import math
 import os
 import shutil
-from collections.abc import Sequence
 
 from packaging.version import Version
 
@@ -19,12 +17,11 @@ from vllm_forge.context import Context
 from vllm_forge.envs.uv import Venv
 from vllm_forge.errors import HostError
 from vllm_forge.host import numa, resources
-from vllm_forge.host.numa import Node
 from vllm_forge.models.machine import Machine
+from vllm_forge.models.placement import Placement
 from vllm_forge.wheels.manifest import Ability, Manifest
 
-_CORES_TO_SPARE_ONE = 8
-"""On a node with fewer, the kernels gain more from the last core than the front end does."""
+_BIND = "VLLM_CPU_OMP_THREADS_BIND"
 
 
 def _runnable(ctx: Context) -> list[Variant]:
@@ -122,6 +119,8 @@ def machine(ctx: Context, installed: Manifest | None) -> Machine | None:
         numa.nodes(),
         resources.free_memory(),
         widened=("bfloat16", "float16") if "products" in variant.tuning else (),
+        quota=resources.cpu_quota(),
+        shared_memory=resources.free_shared_memory(),
         abilities=table,
         elsewhere={name: text for name in lacking if (text := _elsewhere(ctx, variant, name))},
         enabled_by={
@@ -130,16 +129,16 @@ def machine(ctx: Context, installed: Manifest | None) -> Machine | None:
     )
 
 
-def threads(nodes: Sequence[Node], quota: float | None) -> dict[str, str]:
-    """Under a CPU quota the cores are shared, and a bound thread cannot leave a busy one."""
-    if quota:
-        each = min(max(1, math.floor(quota / len(nodes))), *(len(node.cores) for node in nodes))
-        return {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": str(each)}
-    taken = (n.cores[:-1] if len(n.cores) >= _CORES_TO_SPARE_ONE else n.cores for n in nodes)
-    return {"VLLM_CPU_OMP_THREADS_BIND": "|".join(",".join(map(str, cores)) for cores in taken)}
+def variables(placed: Placement) -> dict[str, str]:
+    if placed.is_bound:
+        return {_BIND: "|".join(",".join(map(str, node.cores)) for node in placed.nodes)}
+    alone = {} if placed.shared_memory else {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+    return {_BIND: "nobind", "OMP_NUM_THREADS": str(placed.threads)} | alone
 
 
-def server_variables(ctx: Context, venv: Venv, nodes: Sequence[Node]) -> dict[str, str]:
+def server_environment(
+    ctx: Context, venv: Venv, placed: Placement | None, env: dict[str, str]
+) -> dict[str, str]:
     if not _has_lscpu():
         raise HostError("vLLM needs the lscpu command.", "Install util-linux.")
     # Without Intel's OpenMP, which only x86 has, vLLM preloads torch's by itself.
@@ -148,9 +147,11 @@ def server_variables(ctx: Context, venv: Venv, nodes: Sequence[Node]) -> dict[st
         *venv.root.glob("lib/libiomp5.so"),
     ]
     ours = {"LD_PRELOAD": ":".join(map(str, preloads))}
-    if nodes:
-        ours |= threads(nodes, resources.cpu_quota())
-    if resources.free_shared_memory() < resources.SHARED_MEMORY:
+    if placed is None:
+        return ours | env
+    if not placed.shared_memory:
         ctx.reporter.warn("/dev/shm has under 400 MiB free, so vLLM runs slower, in one process")
-        ours["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
-    return ours
+    # vLLM takes its memory from the node of its lowest CPU, and inherits its CPUs from us.
+    if not (placed.is_bound or _BIND in env) and len(numa.nodes()) > 1:
+        os.sched_setaffinity(0, placed.nodes[0].cores)
+    return ours | variables(placed) | env

@@ -14,6 +14,7 @@ from vllm_forge.backends.cpu.compile import seen, source_changes
 from vllm_forge.backends.cpu.request import CpuRequest
 from vllm_forge.backends.protocol import Job, Sources
 from vllm_forge.context import Context
+from vllm_forge.errors import BuildError, ForgeError
 from vllm_forge.matrix import catalog
 from vllm_forge.smoke import levels
 from vllm_forge.sources import deps, tree
@@ -24,7 +25,7 @@ _COLD_DISK_GIB = {False: 7, True: 12}
 
 class CpuJob(Job):
     def __init__(self, ctx: Context, request: CpuRequest) -> None:
-        self._ctx = ctx
+        self._ctx, self._request = ctx, request
         self.plan = plan = planning.decide(ctx, request)
         self.folder = ctx.settings.out / plan.target.name / plan.folder
         self.required = running.required(
@@ -84,3 +85,20 @@ class CpuJob(Job):
 
     def environment(self, sources: Sources) -> CpuBuild:
         return CpuBuild(self._ctx, self.plan, sources)
+
+    def fallback(self, error: ForgeError) -> CpuJob | None:
+        """We have never built Arm's pinned libraries. With unchanged source, all else is known."""
+        has_failed = any(check["status"] == "failed" for check in error.report.get("checks", ()))
+        is_later = "environment" in self._ctx.timings and (
+            isinstance(error, BuildError) or has_failed
+        )
+        may_be_cause = error.library or (is_later and not self.plan.own_source)
+        if self._request.onednn or self.plan.onednn != "source" or not may_be_cause:
+            return None
+        self._ctx.reporter.warn(
+            f"{error.message}\nThe build goes on without oneDNN and Arm Compute Library, and "
+            f"so without {catalog.defaults().losses['onednn']}."
+        )
+        self._ctx.log.mark_recovered()
+        self._ctx.choices["onednn"] = "none"
+        return CpuJob(self._ctx, replace(self._request, onednn="none"))

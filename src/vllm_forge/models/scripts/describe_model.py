@@ -23,6 +23,7 @@ import torch
 from vllm.entrypoints.cli.serve import ServeSubcommand
 
 # isort: split
+from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES as MASKED
 from vllm import distributed
 from vllm.config import get_layers_from_vllm_config, set_current_vllm_config
 from vllm.engine.arg_utils import AsyncEngineArgs
@@ -71,6 +72,17 @@ def parse(words: list[str]) -> Any:
     options = parser.parse_args(["serve", *words])
     options.model, options.trust_remote_code = options.model_tag, False
     return options
+
+
+def refuse_masked(settings: Any) -> None:
+    """vLLM would let such a model generate, and it would repeat one word."""
+    config = settings.hf_config
+    generates = getattr(config, "is_decoder", False) or settings.is_encoder_decoder
+    if settings.runner_type == "generate" and config.model_type in MASKED and not generates:
+        raise Refusal(
+            "it is a masked model, which fills gaps in a text and cannot generate. For embeddings, "
+            "use a model that was trained for them"
+        )
 
 
 def configure(options: Any, **changes: Any) -> Any:
@@ -207,6 +219,7 @@ def describe(words: list[str]) -> dict[str, Any]:
         return {"refusal": reason(error), "unknown": reason(error)}
     try:
         asked = configure(options)
+        refuse_masked(asked.model_config)
         is_quantised = bool(asked.quant_config)
     except OSError:
         raise

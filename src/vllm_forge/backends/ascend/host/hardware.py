@@ -8,34 +8,30 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import get_args
 
+from packaging.version import Version
+
 from vllm_forge.backends.ascend import schema
 from vllm_forge.backends.ascend.host import cann, npus, parts
 from vllm_forge.backends.ascend.host.cann import Cann
 from vllm_forge.backends.ascend.host.npus import Npu
+from vllm_forge.backends.ascend.releases import stacks
 from vllm_forge.backends.ascend.request import cann_option
-from vllm_forge.backends.ascend.schema import AscendTarget
+from vllm_forge.backends.ascend.schema import AscendTarget, Stack
 from vllm_forge.context import Context
 from vllm_forge.errors import HostError
-from vllm_forge.host import numa, resources
+from vllm_forge.host import numa
 from vllm_forge.host.numa import Node
+from vllm_forge.host.resources import MIB
 from vllm_forge.models.machine import Machine
-from vllm_forge.wheels.manifest import Ability, Dtype, Manifest
+from vllm_forge.wheels.manifest import Ability, Claims, Dtype, Manifest
 
 OTHER_HARDWARE = "Use a CPU target, or another NPU."
 _FIRST_GENERATION = re.compile(r"(Ascend)?910(Pro|Premium)?[AB]|910")
-_SHARE = 0.9
-"""Of an NPU's memory, vLLM takes this much by default."""
-_ABILITIES = {
-    "modelslim": Ability(
-        kind="format",
-        title="ModelSlim",
-        runs=True,
-        dtypes=get_args(Dtype),
-        cpu_flags=(),
-        reason=None,
-    )
-}
-"""The plugin's own format. We have no table of the rest."""
+VISIBLE = "ASCEND_RT_VISIBLE_DEVICES"
+_MASK_BYTES = 4
+"""For each pair of tokens: one mask in float16 for whole prompts, and one for their parts."""
+_PLAIN_FORMATS = {"modelslim": "ascend", "w8a8": "compressed-tensors"}
+"""Those that every chip runs if the plugin takes their method. Of others, only some kinds run."""
 
 
 @dataclass(frozen=True)
@@ -95,14 +91,50 @@ def check_hardware(ctx: Context, record: Manifest) -> None:
         )
 
 
+def _stack(ctx: Context, target: AscendTarget) -> Stack:
+    """With nothing installed, the listed one that is nearest to what `doctor` advises."""
+    found = cann.find(ctx.host.arch, cann_option(ctx.settings)[1])
+    fitting = stacks.fitting(found.version, target) if found else []
+    best = min(fitting, key=lambda each: not each.listed, default=None)
+    return stacks.nearest(best.vllm if best else None, lambda s: target.takes(s.stack.plugin)).stack
+
+
 def machine(ctx: Context, installed: Manifest | None) -> Machine | None:
     chips = [chip for chip in npus.probe() if target_of(chip)]
     if not (chips and (target := target_of(chips[0]))):
         return None
-    visible = numa.parse_list(os.environ.get("ASCEND_RT_VISIBLE_DEVICES", ""))
+    visible = numa.parse_list(os.environ.get(VISIBLE, "")) or range(len(chips))
     nodes = [
-        Node(number, (), int(chip.memory_mib * resources.MIB * _SHARE))
-        for number, chip in enumerate(chips[: len(visible) or None])
+        Node(number, (), max(0, chip.memory_mib - chip.used_mib) * MIB)
+        for number, chip in enumerate(chips)
+        if number in visible
     ]
-    free = sum(node.free for node in nodes)
-    return Machine(target.name, True, target.dtypes, target.dtypes, nodes, free, _ABILITIES)
+    if not nodes:
+        raise HostError(
+            f"{VISIBLE} names none of the {len(chips)} NPUs here.", "They count from 0."
+        )
+    plugin = installed and installed.plugin
+    stack = stacks.nearest(installed.vllm).stack if installed else _stack(ctx, target)
+    listed = Claims(formats=stack.formats.get(target.kernel_folder), dtypes=target.dtypes)
+    claims = (plugin and plugin.claims) or listed
+    works = Ability(
+        kind="format", title="", runs=True, dtypes=get_args(Dtype), cpu_flags=(), reason=None
+    )
+    has_mask = Version((plugin or stack).torch_npu) < Version(target.long_mask_before)
+    return Machine(
+        target.name,
+        True,
+        claims.dtypes,
+        claims.dtypes,
+        nodes,
+        sum(node.free for node in nodes),
+        {
+            name: works.model_copy(update={"title": name})
+            for name, method in _PLAIN_FORMATS.items()
+            if method in (claims.formats or ["ascend"])
+        },
+        device_memory=chips[0].memory_mib * MIB,
+        cache_share=target.cache_share,
+        mask_bytes=_MASK_BYTES * has_mask,
+        claims=claims,
+    )

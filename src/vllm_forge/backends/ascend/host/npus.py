@@ -11,7 +11,7 @@ from itertools import pairwise
 from vllm_forge import process
 
 _CARD = re.compile(r"\|\s*(\d{1,9})(?:\s*\|\s*|\s+)([^\s|]+)\s*\|\s*([A-Za-z]+)\s*\|", re.ASCII)
-_CHIP = re.compile(r"\|\s*(\d{1,9})?[\s\d]*\|[^|]*\|.*/\s*(\d{1,9})\s*\|", re.ASCII)
+_CHIP = re.compile(r"\|\s*(\d{1,9})?[\s\d]*\|[^|]*\|.*?(\d{1,9})\s*/\s*(\d{1,9})\s*\|", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -22,17 +22,18 @@ class Npu:
     name: str
     health: str
     memory_mib: int
+    used_mib: int = 0
 
 
 def parse(text: str) -> list[Npu]:
-    """Each chip has two rows. The last figure of the second is its memory: HBM, if it has any.
+    """Each chip has two rows. The last figures of the second are its memory: HBM, if it has any.
 
     On a 950, the name has a column of its own, and the second row has no number for the chip.
     """
     rows = pairwise(line.strip() for line in text.splitlines() if line.strip())
     pairs = ((_CARD.match(first), _CHIP.fullmatch(second)) for first, second in rows)
     return [
-        Npu(int(card[1]), int(chip[1] or 0), card[2], card[3], int(chip[2]))
+        Npu(int(card[1]), int(chip[1] or 0), card[2], card[3], int(chip[3]), int(chip[2]))
         for card, chip in pairs
         if card and chip
     ]

@@ -10,7 +10,7 @@ from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
 from vllm_forge.backends.ascend import recipe, schema
-from vllm_forge.backends.ascend.releases import dockerfile, stacks
+from vllm_forge.backends.ascend.releases import claims, dockerfile, stacks
 from vllm_forge.backends.ascend.releases.dockerfile import Dockerfile
 from vllm_forge.backends.ascend.schema import Stack
 from vllm_forge.errors import RequestError
@@ -180,5 +180,6 @@ def read(tree: Path, release: Version | None = None) -> Stack:
         serving_image=serving.replace("-910b-", "-{chip}-"),
         linear_attention=_version(attention, "Dockerfile").public if attention else None,
         operators=built,
+        formats=claims.formats(tree),
         ai_cpu_operators=tuple(sorted(on_ai_cpu.intersection(sum(built.values(), ())))),
     )

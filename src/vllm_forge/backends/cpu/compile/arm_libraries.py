@@ -21,6 +21,7 @@ from vllm_forge.backends.protocol import Sources
 from vllm_forge.context import Context, Failure
 from vllm_forge.envs.toolchain import Toolchain
 from vllm_forge.errors import BuildError
+from vllm_forge.sources import deps
 
 _HOOK = recipe.FOLDER / "cmake/library.cmake"
 _REWRITTEN = ("*.dir/*", "include/*")
@@ -150,7 +151,8 @@ def _build(
                 shutil.copytree(headers, out / "include", dirs_exist_ok=True)
             shutil.rmtree(path)
 
-    built[name] = ctx.store.entry("libraries", [path.name, users], make)
+    with deps.blaming(name):
+        built[name] = ctx.store.entry("libraries", [path.name, users], make)
 
 
 def stages(

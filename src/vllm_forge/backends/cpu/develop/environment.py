@@ -18,7 +18,7 @@ from vllm_forge.backends.cpu.develop.state import State
 from vllm_forge.backends.cpu.job import CpuJob
 from vllm_forge.context import Context, Failure
 from vllm_forge.envs import python, records, toolchain, uv
-from vllm_forge.errors import BuildError, HostError, RequestError
+from vllm_forge.errors import BuildError, ForgeError, HostError, RequestError
 from vllm_forge.installing import install_steps, packages, users_packages
 from vllm_forge.installing.packages import Packages
 from vllm_forge.installing.users_packages import Package
@@ -119,9 +119,18 @@ def _headers(ctx: Context, venv: uv.Venv) -> Path:
 
 def make(ctx: Context, checkout: Path) -> State:
     """The plan and the lock are those that `build` would have for this checkout."""
+    job = CpuJob(ctx, request.from_settings(ctx.settings, ctx.host))
+    try:
+        return _make(ctx, checkout, job)
+    except ForgeError as error:
+        if not (lesser := job.fallback(error)):
+            raise
+    return _make(ctx, checkout, lesser)
+
+
+def _make(ctx: Context, checkout: Path, job: CpuJob) -> State:
     home, made_from = ctx.settings.prefix / hook.HOME, key(ctx, checkout)
     describing = state.describing(checkout, ctx.settings.patch)
-    job = CpuJob(ctx, request.from_settings(ctx.settings, ctx.host))
     job.preflight()
     sources = job.patch(job.fetch())
     plan, interpreter = job.plan, python.provide(ctx, job.plan.interpreter)
