@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from vllm_forge import diagnose
-from vllm_forge.diagnose import lines, rules
+from vllm_forge.diagnose import evidence, lines, rules
 
 FAILURES = tomli.loads(
     Path(__file__).with_name("data").joinpath("failures.toml").read_text("utf-8")
@@ -51,8 +51,9 @@ def test_every_rule_has_an_example_and_is_quick_to_look_for():
 def test_the_rules_name_only_signs_and_kinds_that_exist():
     known = rules.load()
     for rule in known.rules:
-        assert {*rule.only_with, *rule.not_with} <= {*known.signs, *known.platforms}
-        assert rule.platform in (None, *known.platforms)
+        assert {*rule.only_with, *rule.not_with} <= {*known.signs}
+        assert rule.despite in (None, *known.signs)
+        assert not rule.despite or all("(?P<name>" in pattern for pattern in rule.patterns)
         assert set(rule.hides) <= set(FAILURES)
 
 
@@ -73,9 +74,81 @@ def test_a_healthy_log_has_no_findings():
     assert kinds(FAILURES["harmless"][0] + "\nINFO: Application startup complete.") == []
 
 
-def test_a_line_with_two_causes_names_both():
-    found = kinds("RuntimeError: Failed to infer device type")
-    assert found == ["cuda-wheel-on-non-cuda-host", "ascend-runtime-libs-missing"]
+@pytest.mark.parametrize(
+    ("line", "unsure"),
+    [
+        ("RuntimeError: Failed to infer device type", True),
+        ("AttributeError: module 'vllm' has no attribute '__version__'", True),
+        ("a.cpp:1:2: error: 'aclrtGetId' was not declared in this scope", True),
+        ("OSError: [Errno 98] Address already in use", False),
+    ],
+)
+def test_a_line_with_several_causes_says_possibly(line, unsure):
+    found = diagnose.first_error([line]).describe()
+    assert found["possibly"] == unsure
+    # `serve` shows only the fix, and a build shows the cause.
+    assert {found[part].startswith("Possibly: ") for part in ("cause", "fix")} == {unsure}
+
+
+def test_the_evidence_is_shown(forge):
+    text = FAILURES["header-shadowed"][0]
+    Path("log").write_text(text)
+    probe = "line 1: Performing Test HAVE_ACLRT_GET_ID - Success"
+    assert f"  evidence   {probe}\n" in forge("explain", "log").stdout
+    (found,) = json.loads(forge("explain", "log", "--json").stdout)["findings"]
+    assert (found["possibly"], found["evidence"]) == (True, [probe])
+    assert diagnose.first_error(text.splitlines()).excerpt.endswith(probe)
+
+
+@pytest.mark.parametrize(
+    ("other", "kind"),
+    [
+        ("-- Performing Test HAVE_ACLRT_GET_ID - Failed", "ascend-cann-too-old"),
+        ("-- Performing Test HAVE_ACLRT_GET_ID_EX - Success", "ascend-cann-too-old"),
+        ("Successfully installed vllm-ascend-0.9.0 my-vllm-1.0", "vllm-not-installed"),
+        ("Requirement already satisfied: ray in /envs/vllm (from vllm)", "vllm-not-installed"),
+    ],
+)
+def test_a_line_about_something_else_contradicts_nothing(other, kind):
+    error = "a.cpp:1:2: error: 'aclrtGetId' was not declared"
+    assert kinds(f"{other}\n{error if 'cann' in kind else 'bash: vllm: command not found'}") == [
+        kind
+    ]
+
+
+@given(st.from_regex(r"[a-z]{2,6}(_[a-z]{2,6}){0,3}", fullmatch=True))
+def test_a_name_is_found_however_a_tool_spells_it(name):
+    for spelt in (f"HAVE_{name.upper()}", f"{name.replace('_', '-')}-1.0+cpu", f"{name}>=1"):
+        assert evidence.presence(name, [(3, f"1 {spelt} 2")]) == [f"line 3: 1 {spelt} 2"]
+        assert evidence.presence(f"{name}9", [(3, spelt)]) == []
+
+
+@pytest.mark.parametrize(
+    ("given", "shown", "unsure"),
+    [
+        ("non-default args: {'model': 'a', 'enforce_eager': True}", "already True", True),
+        ("args: Namespace(model='a', enforce_eager=False)", "False", False),
+        ("+ vllm serve a --enforce-eager --port 1", "already given", True),
+        ("+ vllm serve a --no-enforce-eager", None, False),
+    ],
+)
+def test_a_fix_that_the_arguments_already_follow_puts_its_cause_in_doubt(given, shown, unsure):
+    (found,) = diagnose.scan(io.StringIO(f"{given}\nRuntimeError: error code is 107027"))
+    assert found.evidence == ((f"line 1: --enforce-eager is {shown}",) if shown else ())
+    assert found.rule.cause.startswith("Possibly: ") == unsure
+
+
+@given(st.sampled_from(["float16", "bfloat16", "float32"]), st.integers(0, 2))
+def test_an_argument_is_read_in_each_form(value, form):
+    forms = [
+        "--kv-cache-dtype auto --dtype {}",
+        "kv_cache_dtype=auto, dtype=torch.{},",
+        "'dtype': '{}'",
+    ]
+    seen = [(1, "--dtype half"), (2, forms[form].format(value))]
+    ((shown, followed),) = evidence.arguments("Pass --dtype float16.", seen)
+    assert shown.startswith("line 2: --dtype is ") and shown.endswith(value)
+    assert followed == (value == "float16")
 
 
 def test_the_cause_ranks_above_noise_and_what_follows_from_it():

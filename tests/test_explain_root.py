@@ -206,7 +206,6 @@ def test_a_crash_counts_after_start_up_and_after_a_restart():
     ("error", "on_ascend", "elsewhere"),
     [
         ("TypeError: 'function' object is not subscriptable", "triton-conflict", "python-error"),
-        ("ImportError: No module named 'vllm.a'", "vllm-version-skew", "vllm-api-mismatch"),
         (
             "RuntimeError: Failed to infer device type",
             "runtime-libs-missing",
@@ -240,34 +239,38 @@ def test_a_long_log_is_not_held_in_memory(ending, after):
     assert peak < 4 << 20
 
 
+FILES = {
+    "/src/vllm/.venv/lib/python3.12/site-packages/vllm_ascend/a.py": "vllm_ascend",
+    "/code/vllm/vllm/v1/a.py": "vllm",
+    "/v/site-packages/vllm-0.10.1.cpu-py3.12.egg/vllm/a.py": "vllm",
+    "torch/_dynamo/a.py": "torch",
+    "D:\\v\\Lib\\site-packages\\trl\\a.py": "trl",
+    "/home/me/run.py": "run.py",
+    "/v/site-packages/torch/nn/modules/module.py": None,
+    "/envs/vllm/lib/python3.12/json/decoder.py": None,
+    "dataclasses.py": None,
+    "<frozen importlib._bootstrap>": None,
+}
+
+
+@seeded
+@given(st.lists(st.sampled_from(list(FILES)), min_size=1, max_size=6), st.sampled_from(PREFIXES))
+def test_the_package_that_failed_and_its_caller_are_named(files, prefix):
+    frames = "".join(f'  File "{file}", line 3, in f\n' for file in files)
+    (found,) = scan(prefixed(prefix, f"{TRACE}StopIteration\n\n{frames}KeyError: 'odd'"))
+    named = [(number, FILES[file]) for number, file in enumerate(files, 6) if FILES[file]]
+    names = ", called from ".join([*dict.fromkeys(name for _, name in reversed(named))][:2])
+    expected = (f"line {number}: the code that failed is in {names}" for number, _ in named[-1:])
+    assert found.evidence == tuple(expected)
+
+
 @pytest.mark.parametrize(
-    ("file", "error", "ending"),
-    [
-        (
-            "/src/vllm/.venv/lib/site-packages/vllm_ascend/ops/a.py",
-            "ImportError: cannot import name 'f' from 'vllm.utils' (/v/vllm/utils.py)",
-            "Here vllm_ascend does not fit the installed vllm.",
-        ),
-        (
-            "/code/vllm/vllm/v1/worker/a.py",
-            "TypeError: NPUWorker.load() got an unexpected keyword argument 'a'",
-            "Here vllm does not fit the installed vllm_ascend.",
-        ),
-        (
-            "/v/site-packages/vllm/a.py",
-            "AttributeError: module 'transformers.utils' has no attribute 'f'",
-            "Here vllm does not fit the installed transformers.",
-        ),
-        (
-            "/v/site-packages/trl/a.py",
-            "TypeError: f() got an unexpected keyword argument 'a'",
-            "The code that failed is in trl.",
-        ),
-    ],
+    ("package", "kind"),
+    [("vllm_ascend", "ascend-vllm-version-skew"), ("verl", "vllm-api-mismatch")],
 )
-def test_packages_that_disagree_are_named(file, error, ending):
-    (found,) = scan(f'{ASCEND}  File "{file}", line 3, in f\n    g()\n{error}')
-    assert found.rule.cause.endswith(ending)
+def test_the_plugin_is_blamed_only_for_its_own_import(package, kind):
+    frame = f'  File "/v/site-packages/{package}/a.py", line 3, in <module>\n'
+    assert root(f"{ASCEND}{frame}ImportError: No module named 'vllm.a'")[0] == kind
 
 
 @pytest.mark.parametrize(

@@ -202,6 +202,7 @@ def explain(result: Result) -> Iterator[str]:
     for finding in result["findings"]:
         yield f"{finding['kind']}, line {finding['line_number']}"
         yield from (_row(f"  {part}", finding[part].strip()) for part in ("line", "cause", "fix"))
+        yield from (_row("  evidence", seen) for seen in finding["evidence"])
     if not result["findings"]:
         yield "No error found. If the log is compressed or is not UTF-8, convert it first."
 

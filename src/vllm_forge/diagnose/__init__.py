@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import io
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TextIO
 
 from vllm_forge.diagnose import lines, records, rules, skim
@@ -26,8 +27,8 @@ def scan(log: TextIO) -> list[Finding]:
         for number, text, cut in block.lines():
             signs, notable = hints.get(rules.letters(text), nothing)
             for sign in signs:
-                if sign.name not in judge.signs and sign.search(text):
-                    judge.signs.add(sign.name)
+                if found := sign.search(text):
+                    judge.signs[sign.name].append((number, found[0][: 20 * SHOWN]))
             notable = notable or records.has_error_sign(text)
             if notable or number <= reader.busy_until:
                 for line in lines.parse(number, text, cut):
@@ -39,7 +40,10 @@ def scan(log: TextIO) -> list[Finding]:
 def first_error(output: Sequence[str]) -> Finding:
     """Why a child failed: the root cause, or else the end of its output."""
     for finding in scan(io.StringIO("\n".join(output)))[:1]:
-        if finding.rule and finding.rule.level != "remark":
-            return finding
-    shown = [lines.plain(line)[:SHOWN] for line in output if line.strip()]
-    return Finding(None, "\n".join(shown[-_FALLBACK_LINES:]))
+        if (rule := finding.rule) and rule.level != "remark":
+            if rule.possibly and not rule.blames:  # its fix is shown without its cause
+                rule = rule.model_copy(update={"fix": f"{rule.cause} {rule.fix}"})
+            shown = finding.evidence if rule.possibly else ()
+            return replace(finding, rule=rule, excerpt="\n".join((finding.excerpt, *shown)))
+    said = [lines.plain(line)[:SHOWN] for line in output if line.strip()]
+    return Finding(None, "\n".join(said[-_FALLBACK_LINES:]))

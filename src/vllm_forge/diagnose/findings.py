@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import re
 from bisect import bisect_right
-from dataclasses import dataclass, field
+from collections import defaultdict, deque
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
 
-from vllm_forge.diagnose import packages, rules
+from vllm_forge.diagnose import evidence, rules
 from vllm_forge.diagnose.records import EXCEPTION, PLAIN, Record
 from vllm_forge.diagnose.rules import Rule
 
@@ -35,6 +36,7 @@ class Finding:
     number: int = 0
     line: str = ""
     """The one that says most, which `number` counts to."""
+    evidence: tuple[str, ...] = ()
 
     def describe(self) -> dict[str, object]:
         assert self.rule is not None
@@ -44,6 +46,8 @@ class Finding:
             "line_number": self.number,
             "cause": self.rule.cause,
             "fix": self.rule.fix,
+            "possibly": self.rule.possibly,
+            "evidence": list(self.evidence),
         }
 
 
@@ -63,7 +67,7 @@ class _Message:
     def number(self) -> int:
         return self.record.lines[0].number
 
-    def finding(self, rule: Rule, match: tuple[int, int] | None = None) -> Finding:
+    def finding(self, rule: Rule, match: tuple[int, int] | None = None, *seen: str) -> Finding:
         texts = [line.text for line in self.record.lines]
         index, column = match or (_telling(texts), max(0, texts[0].find("ERROR:")))
         start = column - SHOWN // 2 if column > SHOWN * 3 // 4 else 0
@@ -76,10 +80,10 @@ class _Message:
             line = f"{line[:SHOWN]} {reason}"
         line = line[: 2 * SHOWN]
         shown = [text[:SHOWN] for at, text in enumerate(texts) if at < _SHOWN_LINES or at == index]
-        if rule.names_packages:
-            cause = rule.cause + packages.disagreeing(self.record.frame, line)
-            rule = rule.model_copy(update={"cause": cause})
-        return Finding(rule, "\n".join(shown), self.record.lines[index].number, line)
+        if packages := self.record.packages:
+            names = ", called from ".join(name for name, _ in reversed(packages))
+            seen += (f"line {packages[-1][1].number}: the code that failed is in {names}",)
+        return Finding(rule, "\n".join(shown), self.record.lines[index].number, line, seen)
 
 
 def _is_reason(text: str) -> bool:
@@ -100,11 +104,12 @@ def _matches(record: Record) -> dict[int, tuple[int, int]]:
         return {}
     texts = [text and rules.uniform(text) + " " for text in texts]
     whole, starts = "".join(texts).rstrip(), [0, *accumulate(map(len, texts))]
-    origin = f"{record.frame} {record.code}"
+    origins = [f"{record.frame} {record.code}", *(at.text for _, at in record.packages[-1:])]
+    origins = [each.replace('"', '"/', 1) for each in origins]  # a path may be relative
     found: dict[int, tuple[int, int]] = {}
     for pattern in fitting:
         rule = rules.load().rules[pattern.rank]
-        if rule.raised_in and not rules.compiled(rule.raised_in).search(origin):
+        if rule.raised_in and not any(map(rules.compiled(rule.raised_in).search, origins)):
             continue
         match = pattern.search(whole)
         if match and not (rule.unless and rules.compiled(rule.unless).search(whole)):
@@ -125,7 +130,7 @@ class Judge:
 
     def __init__(self) -> None:
         self.rules = rules.load().rules
-        self.signs: set[str] = set()
+        self.signs = defaultdict[str, deque[evidence.Seen]](lambda: deque(maxlen=10 * _KEPT))
         self.errors: list[_Message] = []
         self.earlier: list[_Message] = []
         """Those that failed a request, or ended a run before a restart."""
@@ -187,25 +192,27 @@ class Judge:
     def _lasting(self) -> dict[int, _Message]:
         return {rank: each for rank, each in self.warnings.items() if self.rules[rank].warns}
 
-    def _applies(self, rule: Rule, message: _Message) -> bool:
-        platform = next((name for name in rules.load().platforms if name in self.signs), None)
-        # A line that is quoted without its traceback may be from any platform.
-        unknown = platform is None and not message.record.traced
-        return (
-            (rule.platform in (None, platform) or unknown)
-            and self.signs.issuperset(rule.only_with)
-            and self.signs.isdisjoint(rule.not_with)
-        )
+    def _applies(self, rule: Rule) -> bool:
+        return self.signs.keys() >= {*rule.only_with} and not self.signs.keys() & rule.not_with
+
+    def _before(self, sign: str, message: _Message) -> list[evidence.Seen]:
+        return [seen for seen in self.signs.get(sign, ()) if seen[0] < message.number]
 
     def _explained(self, message: _Message) -> list[Finding]:
         """By its best rule. A line that is only a detail can give a cause, but nothing weaker."""
-        found = [
-            message.finding(rule, match)
-            for rank, match in sorted(message.matches.items())
-            if ((rule := self.rules[rank]).level == "cause" or match[0] == 0)
-            and self._applies(rule, message)
-        ]
-        return found[:1] + [each for each in found[1:] if each.rule and each.rule.also]
+        for rank, match in sorted(message.matches.items()):
+            rule, against = self.rules[rank], []
+            if rule.despite:
+                text = rules.uniform(message.record.lines[match[0]].text)
+                for named in filter(None, (rules.compiled(p).search(text) for p in rule.patterns)):
+                    against = evidence.presence(named["name"], self._before(rule.despite, message))
+                if not against:
+                    continue
+            if (rule.level == "cause" or match[0] == 0) and self._applies(rule):
+                given = dict(evidence.arguments(rule.fix, self._before("arguments", message)))
+                doubt = rule.level == "cause" and any(given.values())
+                return [message.finding(rule.doubted() if doubt else rule, match, *against, *given)]
+        return []
 
     def _rule(self, message: _Message) -> Rule | None:
         """The rule that knows this very error, which a family's does not."""
@@ -275,14 +282,11 @@ class Judge:
     def _warned(self) -> list[Finding]:
         """What a warning tells of, for a log in which nothing failed."""
         for message in self._lasting().values():
-            if (
-                (rule := self._rule(message))
-                and rule.level != "remark"
-                and "started" not in self.signs
-            ):
+            rule = self._rule(message)
+            if rule and rule.level != "remark" and "started" not in self.signs:
                 cause = f"This is only a warning, and nothing failed in this log. {rule.cause}"
                 remark = rule.model_copy(update={"level": "remark", "cause": cause})
-                return [message.finding(remark, message.matches[self.rules.index(rule)])]
+                return [replace(self._explained(message)[0], rule=remark)]
         return []
 
     def findings(self) -> list[Finding]:
@@ -290,7 +294,7 @@ class Judge:
         remarks = [
             message.finding(self.rules[rank], message.matches[rank])
             for rank, message in sorted(self.remarks.items())
-            if self._applies(self.rules[rank], message)
+            if self._applies(self.rules[rank])
         ]
         if self.passed and not found and all(r.number != self.passed.number for r in remarks):
             remarks.append(self.passed.finding(self._named("passing-error")))

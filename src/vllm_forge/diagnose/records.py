@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from vllm_forge.diagnose import rules
+from vllm_forge.diagnose import evidence, rules
 from vllm_forge.diagnose.lines import Line
 
 _WORDS = set(
@@ -78,14 +78,14 @@ class Record:
     shape: str | None
     """The kind of error that it looks like, if any."""
     warning: bool
-    traced: bool = False
-    """A traceback with frames came before it."""
     cause: Record | None = None
     """The first exception of its chain."""
     code: str = ""
     """The statement that raised it."""
     frame: str = ""
     """The traceback's line that says where that statement is."""
+    packages: tuple[tuple[str, Line], ...] = ()
+    """The caller and the package that failed, each with its last frame."""
     quoted: set[int] = field(default_factory=set)
     """Which of its lines are source code."""
 
@@ -100,6 +100,7 @@ class _Source:
     frame: Line | None = None
     """The latest line of a traceback that has not reached its exception."""
     code: str = ""
+    packages: tuple[tuple[str, Line], ...] = ()
     raised: Record | None = None
     chained: bool = False
     ignored: bool = False
@@ -149,6 +150,11 @@ class Reader:
             self._close(source)
             if not source.frame:  # it is all there is to show if the log ends before the exception
                 self.done(Record([line], None, source.ignored or line.level in _MILD))
+            if not source.frame or line.text.startswith("Traceback"):
+                source.packages = ()
+            if line.text.startswith("File") and (name := evidence.package(line.text)):
+                callers = [each for each in source.packages if each[0] != name]
+                source.packages = (*callers[-1:], (name, line))
             source.frame, source.code = line, ""
             return
         if notable and _CHAIN.match(line.text):
@@ -191,10 +197,9 @@ class Reader:
             source.record = Record([line], shape, warning or source.ignored)
 
     def _raised(self, source: _Source, line: Line, warning: bool) -> None:
-        traced = bool(source.frame and source.frame.text.startswith("File"))
-        record = Record([line], EXCEPTION, warning or source.ignored, traced)
-        if traced and source.frame:
-            record.code, record.frame = source.code, source.frame.text
+        record = Record([line], EXCEPTION, warning or source.ignored)
+        if (frame := source.frame) and frame.text.startswith("File"):
+            record.code, record.frame, record.packages = source.code, frame.text, source.packages
         if source.chained and (last := source.raised):
             record.cause = last.cause or last
             record.warning = record.warning or last.warning

@@ -37,23 +37,25 @@ class Rule(_Data):
     fix: str
     level: Literal["cause", "symptom", "remark"] = "cause"
     unless: str | None = None
-    platform: str | None = None
     only_with: tuple[str, ...] = ()
     not_with: tuple[str, ...] = ()
     raised_in: str | None = None
     family: bool = False
     """It is from families.toml, so it has no say in which error is the root."""
-    names_packages: bool = False
+    possibly: bool = False
+    despite: str | None = None
     restates: str | None = None
     hides: tuple[str, ...] = ()
     warns: bool = False
-    also: bool = False
     blames: Literal["host", "memory"] | None = None
+
+    def doubted(self) -> Rule:
+        cause = f"Possibly: {self.cause.removeprefix('Possibly: ')}"
+        return self.model_copy(update={"possibly": True, "cause": cause})
 
 
 class Rules(_Data):
     schema_version: Literal[2]
-    platforms: dict[str, tuple[str, ...]]
     signs: dict[str, tuple[str, ...]]
     marks: dict[Mark, tuple[str, ...]]
     rules: tuple[Rule, ...]
@@ -82,7 +84,8 @@ def load() -> Rules:
     topics = [tomli.loads((folder / name).read_text("utf-8")) for name in log.pop("files")]
     for rule in topics[-1]["rules"]:
         rule["family"] = True
-    return Rules.model_validate(log | {"rules": [r for topic in topics for r in topic["rules"]]})
+    read = (Rule.model_validate(rule) for topic in topics for rule in topic["rules"])
+    return Rules.model_validate(log | {"rules": [r.doubted() if r.possibly else r for r in read]})
 
 
 @cache
@@ -130,7 +133,7 @@ def _pattern(role: Role, name: str, rank: int, source: str) -> Pattern:
 
 def patterns() -> Iterator[Pattern]:
     known = load()
-    for name, sources in (known.platforms | known.signs).items():
+    for name, sources in known.signs.items():
         yield from (_pattern("sign", name, 0, source) for source in sources)
     for name, sources in known.marks.items():
         yield from (_pattern("mark", name, 0, source) for source in sources)
