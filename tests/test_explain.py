@@ -80,6 +80,7 @@ def test_a_healthy_log_has_no_findings():
         ("RuntimeError: Failed to infer device type", True),
         ("AttributeError: module 'vllm' has no attribute '__version__'", True),
         ("a.cpp:1:2: error: 'aclrtGetId' was not declared in this scope", True),
+        ("ValueError: No available memory for the cache blocks.", True),
         ("OSError: [Errno 98] Address already in use", False),
     ],
 )

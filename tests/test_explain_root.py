@@ -245,7 +245,7 @@ FILES = {
     "/v/site-packages/vllm-0.10.1.cpu-py3.12.egg/vllm/a.py": "vllm",
     "torch/_dynamo/a.py": "torch",
     "D:\\v\\Lib\\site-packages\\trl\\a.py": "trl",
-    "/home/me/run.py": "run.py",
+    "/home/me/run.py": "/home/me/run.py",
     "/v/site-packages/torch/nn/modules/module.py": None,
     "/envs/vllm/lib/python3.12/json/decoder.py": None,
     "dataclasses.py": None,

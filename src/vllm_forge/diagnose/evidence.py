@@ -25,7 +25,7 @@ def package(frame: str) -> str:
     if found := _PACKAGE.match(path):
         return found[1]
     own = "/lib/python3" in path or re.split(r"[/.]", path)[0] in sys.stdlib_module_names
-    return "" if own else path.rpartition("/")[2]
+    return "" if own else path
 
 
 def presence(name: str, seen: Iterable[Seen]) -> list[str]:
