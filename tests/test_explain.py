@@ -81,6 +81,8 @@ def test_a_healthy_log_has_no_findings():
         ("AttributeError: module 'vllm' has no attribute '__version__'", True),
         ("a.cpp:1:2: error: 'aclrtGetId' was not declared in this scope", True),
         ("ValueError: No available memory for the cache blocks.", True),
+        ("ValueError: Model architectures ['A'] are not supported for now.", True),
+        ('  File "torch/distributed/a.py", line 1, in f\nRuntimeError: EADDRINUSE', True),
         ("OSError: [Errno 98] Address already in use", False),
     ],
 )
