@@ -105,7 +105,7 @@ def _matches(record: Record) -> dict[int, tuple[int, int]]:
     texts = [text and rules.uniform(text) + " " for text in texts]
     whole, starts = "".join(texts).rstrip(), [0, *accumulate(map(len, texts))]
     origins = [f"{record.frame} {record.code}", *(at.text for _, at in record.packages[-1:])]
-    origins = [each.replace('"', '"/', 1) for each in origins]  # a path may be relative
+    origins = [re.sub(r'(?<=File ")|\\', "/", each) for each in origins]  # as absolute POSIX paths
     found: dict[int, tuple[int, int]] = {}
     for pattern in fitting:
         rule = rules.load().rules[pattern.rank]
