@@ -26,8 +26,8 @@ from vllm_forge.process import Log
 
 def _names_a_cause(finding: dict[str, Any]) -> bool:
     """One kind can have rules of several levels, so the kind alone does not tell."""
-    found = finding["kind"], finding["cause"], "cause"
-    return any((rule.kind, rule.cause, rule.level) == found for rule in rules.load().rules)
+    causes = (rule for rule in rules.load().rules if rule.level == "cause")
+    return any(rule.kind == finding["kind"] and rule.cause in finding["cause"] for rule in causes)
 
 
 def _findings(log: Log) -> list[dict[str, object]]:
@@ -44,7 +44,8 @@ def fail(error: ForgeError, as_json: bool) -> NoReturn:
     lines += [*(f"  {line}" for line in details), error.advice]
     for finding in error.report.get("findings", ())[:1]:
         if finding["fix"] != error.advice and _names_a_cause(finding):
-            lines += [f"Likely cause: {finding['cause']}", finding["fix"]]
+            label = "" if finding["possibly"] else "Likely cause: "
+            lines += [label + finding["cause"], finding["fix"]]
     if error.log:
         lines.append(f"Full log: {error.log}")
     print("\n".join(lines), file=sys.stderr)
