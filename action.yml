@@ -11,11 +11,19 @@ inputs:
     description: cpu-x86, cpu-aarch64, ascend-910b, ascend-a3, ascend-950 or ascend-310p.
     default: cpu-x86
   vllm:
-    description: The vLLM release, or the one that a fork without its tags starts from.
+    description: The vLLM release, main, or the release that a fork without its tags starts from.
   source:
     description: The folder of your own vLLM source.
   patch:
     description: Patches or folders of them, with colons between.
+  pr:
+    description: Pull requests of vLLM, each as NUMBER or NUMBER@COMMIT, with colons between.
+  plugin-pr:
+    description: On Ascend, pull requests of the plugin, in the same way.
+  with:
+    description: Requirements or your own wheels for the lock, with colons between.
+  constraint:
+    description: Requirements, or files of them, that move locked versions, with colons between.
   isa:
     description: The kernel variant.
   onednn:
@@ -73,6 +81,10 @@ runs:
         VLLM_FORGE_VLLM: ${{ inputs.vllm }}
         VLLM_FORGE_SOURCE: ${{ inputs.source }}
         VLLM_FORGE_PATCH: ${{ inputs.patch }}
+        VLLM_FORGE_PR: ${{ inputs.pr }}
+        VLLM_FORGE_PLUGIN_PR: ${{ inputs.plugin-pr }}
+        VLLM_FORGE_WITH: ${{ inputs.with }}
+        VLLM_FORGE_CONSTRAINT: ${{ inputs.constraint }}
         VLLM_FORGE_ISA: ${{ inputs.isa }}
         VLLM_FORGE_ONEDNN: ${{ inputs.onednn }}
         VLLM_FORGE_TUNING: ${{ inputs.tuning }}

@@ -15,14 +15,16 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import llama_cpp
-from benchmarks.wheel import cell, sandboxes
+from benchmarks.wheel import cell
 from vllm_forge import network, settings
 from vllm_forge.backends.cpu import schema
 from vllm_forge.cli.terminal import Plain
+from vllm_forge.commands.compare import installed
 from vllm_forge.context import Context
 from vllm_forge.errors import ForgeError
 from vllm_forge.smoke import environment
 from vllm_forge.smoke.sandbox import Sandbox
+from vllm_forge.wheels.artifact import open_artifact
 
 _SCRIPTS = Path(__file__).with_name("scripts")
 _SHAPE = "1b"
@@ -133,10 +135,10 @@ def main() -> None:
     parser.add_argument("--runs", type=int, default=3)
     given = parser.parse_args()
     ctx, root = Context(settings.load({"smoke": "kernels"}), Plain()), given.folder.resolve()
-    wheels = [next(result.resolve().glob("*.whl")) for result in (given.tuned, given.stock)]
+    pair = [open_artifact(str(result)) for result in (given.tuned, given.stock)]
     with network.configured(ctx.settings), ExitStack() as stack:
         llama = llama_cpp.provide(root / "llama.cpp")
-        tuned, stock = sandboxes(ctx, stack, given.tuned.resolve(), wheels)
+        tuned, stock = (stack.enter_context(installed(ctx, each, each)) for each in pair)
         for name in given.models:
             folder = root / Path(name).name
             if name == _SHAPE:

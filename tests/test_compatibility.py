@@ -57,7 +57,7 @@ def test_every_task_flag_and_setting_is_still_there(released):
         told = released("-m", "vllm_forge", task, "--help").stdout
         flags = set(re.findall(r"(?m)^  (--[\w-]+)", told))
         assert "--json" in flags
-        assert flags <= set(map(flag, [*tasks.options(task), tasks.TASKS[task].operand or ""]))
+        assert flags <= set(map(flag, [*tasks.options(task), *tasks.TASKS[task].operands]))
     code = "from vllm_forge.settings import Settings; print(Settings().model_dump_json())"
     defaults = answer(released("-c", code))
     assert defaults.pop("ascend_index") in (None, "auto")  # `auto` can only add packages

@@ -10,4 +10,4 @@ def test_a_likely_cause_is_shown_by_its_own_rules_level(capsys):
         report = {"findings": [Finding(rule, "").describe()]}
         with pytest.raises(SystemExit):
             outcome.fail(BuildError("It failed.", "Mend it.", report=report), as_json=False)
-        assert ("Likely cause" in capsys.readouterr().err) == (rule.level == "cause"), rule.kind
+        assert (rule.cause in capsys.readouterr().err) == (rule.level == "cause"), rule.kind

@@ -56,7 +56,8 @@ def test_the_actions_variables_are_settings():
     steps = yaml.safe_load((ROOT / "action.yml").read_text())["runs"]["steps"]
     names = re.findall(r"VLLM_FORGE_(\w+)", json.dumps(steps))
     assert names
-    assert {name.lower() for name in names} <= settings.Settings.model_fields.keys()
+    fields = {name.rstrip("_") for name in settings.Settings.model_fields}
+    assert {name.lower() for name in names} <= fields
 
 
 def test_a_newer_release_is_final_and_has_its_source(forge, server, monkeypatch):

@@ -110,6 +110,21 @@ jobs:
           task: none
       - run: vllm-forge backtest
 
+  main:
+    name: Build upstream's main branch
+    runs-on: ubuntu-24.04
+    timeout-minutes: 90
+    permissions:
+      contents: read
+    steps:
+      - uses: actions/checkout@de0fac2e4500dabe0009e67214ff5f5447ce83dd # v6.0.2
+        with:
+          persist-credentials: false
+      - uses: ./
+        with:
+          vllm: main
+          isa: avx2
+
   # The new release if there is one, and otherwise the default.
   build:
     name: Build for ${{ matrix.target }}

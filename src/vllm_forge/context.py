@@ -49,6 +49,8 @@ class Context:
         self.log = process.Log(settings.cache / trim.LOGS / name)
         self.timings: dict[str, float] = {}
         self.choices: dict[str, str] = {}
+        self.preferred_lock = ""
+        """If there is one, a new lock keeps its pins in place of the tested ones."""
 
     @property
     def settings(self) -> Settings:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import keyword
 import os
 import re
 from collections.abc import Mapping
@@ -28,7 +29,17 @@ FILE_NAME = "vllm-forge.toml"
 PREFIX = "VLLM_FORGE_"
 FLAT = "flat+"
 """Marks a torch index that is one page of links."""
-REPEATABLE = ("patch", "plugin_patch", "dep", "extra")
+REPEATABLE = (
+    "patch",
+    "plugin_patch",
+    "dep",
+    "extra",
+    "pr",
+    "plugin_pr",
+    "with_",
+    "constraint",
+    "fail_on",
+)
 VENDOR_INDEXES = {"ascend_index": "torch-npu"}
 """Each setting for a hardware maker's index, with the package by which a lock shows its need."""
 _SERVICE_LINK = re.compile(
@@ -70,6 +81,20 @@ def _vendor_index(value: str) -> str:
     return _url(value) if "://" in value else value
 
 
+def _repository(value: str) -> str:
+    """As a URL. A folder becomes one."""
+    if not re.match(r"(https?|ssh|git|file)://|\w[\w.-]*@[\w.-]+:", value):
+        return _user_path(Path(value)).as_uri()
+    redaction.refuse_raw_login(value)
+    return value
+
+
+def _pull_request(value: object) -> str:
+    if not (found := re.fullmatch(r"#?([1-9][0-9]{0,8}(@[0-9a-f]{7,40})?)", str(value).lower())):
+        raise ValueError("Input should be a number, or NUMBER@COMMIT")
+    return found[1]
+
+
 def _user_path(path: Path) -> Path:
     return Path(os.path.expanduser(path)).absolute()  # noqa: PTH111
 
@@ -105,6 +130,8 @@ def _default_cache() -> Path:
 
 
 Url = Annotated[str, AfterValidator(_url)]
+Repository = Annotated[str, AfterValidator(_repository)]
+PullRequest = Annotated[str, BeforeValidator(_pull_request)]
 UserPath = Annotated[Path, AfterValidator(_user_path)]
 _SECONDS = {"h": 3600, "d": 24 * 3600, "w": 7 * 24 * 3600}
 _BYTES = {
@@ -151,10 +178,11 @@ class Settings(BaseModel):
     )
     vllm: str | None = _option(
         f"{_SOURCES} lock matrix backtest develop",
-        "The vLLM release. A build defaults to the newest listed.",
+        "The vLLM release, or main. A build defaults to the newest listed.",
     )
     source: str | None = _option(
-        f"{_SOURCES} smoke develop", "Your own vLLM source: a folder, an archive, or a git URL@REF."
+        f"{_SOURCES} smoke develop rebuild",
+        "Your own vLLM source: a folder, an archive, or a git URL@REF.",
     )
     isa: str | None = _option(
         f"{_BUILDS} matrix backtest develop",
@@ -185,7 +213,7 @@ class Settings(BaseModel):
         "release",
     )
     dep: tuple[str, ...] = _option(
-        f"{_SOURCES} develop",
+        f"{_SOURCES} develop rebuild",
         "NAME=PATH: a library's source, as a folder or an archive. Repeatable.",
         (),
     )
@@ -196,18 +224,18 @@ class Settings(BaseModel):
         backend="ascend",
     )
     plugin: str | None = _option(
-        f"{_SOURCES} lock",
+        f"{_SOURCES} lock rebuild",
         "On Ascend, another vllm-ascend: a version, or a source as --source.",
         backend="ascend",
     )
     plugin_patch: tuple[UserPath, ...] = _option(
-        _SOURCES,
+        f"{_SOURCES} rebuild",
         "A patch, or a folder of them, to apply to the plugin. Repeatable.",
         (),
         backend="ascend",
     )
     cann: str | None = _option(
-        f"{_BUILDS} smoke doctor install serve",
+        f"{_BUILDS} smoke doctor install serve compare rebuild",
         "On Ascend, the CANN version to build for, or the folder of one.",
         backend="ascend",
     )
@@ -215,14 +243,29 @@ class Settings(BaseModel):
         f"{_SOURCES} smoke develop", "The Python to build, lock and test with."
     )
     env: Literal["auto", Provider] = _option(
-        f"{_CHECKS} install develop",
+        f"{_CHECKS} install develop compare rebuild",
         "Where that Python comes from: auto, pyenv, conda or system.",
         "auto",
     )
     patch: tuple[UserPath, ...] = _option(
-        f"{_SOURCES} develop",
+        f"{_SOURCES} develop rebuild",
         "A patch, or a folder of them, to apply to the source. Repeatable.",
         (),
+    )
+    pr: tuple[PullRequest, ...] = _option(
+        _SOURCES, "A pull request of vLLM to apply, as NUMBER or NUMBER@COMMIT. Repeatable.", ()
+    )
+    plugin_pr: tuple[PullRequest, ...] = _option(
+        _SOURCES, "A pull request of the plugin to apply. Repeatable.", (), backend="ascend"
+    )
+    with_: tuple[str, ...] = _option(
+        _SOURCES, "A package for the lock: a requirement, or your own wheel. Repeatable.", ()
+    )
+    constraint: tuple[str, ...] = _option(
+        _SOURCES, "A requirement, or a file of them, that moves a locked version. Repeatable.", ()
+    )
+    fail_on: tuple[Literal["answers", "speed"], ...] = _option(
+        "compare", "Exit 6 if B differs from A in this: answers or speed. Repeatable.", ()
     )
     local_version: str | None = _option(
         "plan build bundle containerfile",
@@ -249,21 +292,23 @@ class Settings(BaseModel):
         False,
     )
     model: str | None = _option(
-        f"{_CHECKS} probe", "A Hugging Face name or a folder to check with. Default: a tiny Llama."
+        f"{_CHECKS} probe compare",
+        "A Hugging Face name or a folder to run. A build makes a tiny Llama.",
     )
     emulate: str | None = _option(
         _CHECKS, "Run the checks under QEMU as this CPU model.", backend="cpu"
     )
     jobs: PositiveInt | None = _option(
-        "plan build develop",
+        "plan build develop rebuild",
         "The most compilers at once. Default: what the cores and memory allow.",
     )
     mirror: Literal["tuna", "aliyun", "huawei"] | None = _option(
-        f"{_SOURCES} {_MODELS} lock smoke doctor install image newer backtest develop",
+        f"{_SOURCES} {_MODELS} lock smoke doctor install image newer backtest develop compare "
+        "rebuild",
         "Download from mirrors in China: tuna, aliyun or huawei.",
     )
     offline: bool = _option(
-        f"{_CHECKS} {_MODELS} doctor install develop",
+        f"{_CHECKS} {_MODELS} doctor install develop compare rebuild",
         "Never use the network; take all from the cache.",
         False,
     )
@@ -293,7 +338,7 @@ class Settings(BaseModel):
         _MODELS, "Where a model's name is looked up: huggingface or modelscope."
     )
     dtype: Literal["float32", "bfloat16", "float16"] | None = _option(
-        _MODELS, "float32, bfloat16 or float16. Default: the fastest that fits."
+        f"{_MODELS} compare", "float32, bfloat16 or float16. Default: the best that fits."
     )
     context: PositiveInt | None = _option(
         _MODELS, "The longest request, in tokens. Default: the longest that fits."
@@ -329,6 +374,8 @@ class Settings(BaseModel):
 
     cache: UserPath = Field(default_factory=_default_cache)
     compile_cache: Annotated[str, AfterValidator(_compile_cache)] | None = None
+    vllm_repository: Repository = "https://github.com/vllm-project/vllm.git"
+    plugin_repository: Repository = "https://github.com/vllm-project/vllm-ascend.git"
     index_url: Url | None = None
     torch_index: Annotated[str, AfterValidator(_torch_index)] = "auto"
     ascend_index: Annotated[str, AfterValidator(_vendor_index)] = "auto"
@@ -364,7 +411,11 @@ def refuse_other_backends(settings: Settings, backend: str, target: str, task: s
 
 
 def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
+    return "--" + name.rstrip("_").replace("_", "-")
+
+
+def _field(name: str) -> str:
+    return f"{name}_" if keyword.iskeyword(name) else name
 
 
 def _from_file(path: Path) -> dict[str, Any]:
@@ -396,11 +447,11 @@ def load(flags: Mapping[str, Any]) -> Settings:
     """Merge the three sources. A flag that was not given, or an empty variable, is unset."""
     given: dict[str, tuple[Any, str]] = {}
     for name, value in _from_file(Path(FILE_NAME)).items():
-        given[name] = value, f"`{name}` in {FILE_NAME}"
+        given[_field(name)] = value, f"`{name}` in {FILE_NAME}"
         redaction.learn(str(value))  # the command line learns those of flags and variables
     for variable, text in variables().items():
         if variable.startswith(PREFIX) and text:
-            name = variable.removeprefix(PREFIX).lower()
+            name = _field(variable.removeprefix(PREFIX).lower())
             given[name] = text.split(os.pathsep) if name in REPEATABLE else text, variable
     for name, value in flags.items():
         if value is not None and value is not False and value != []:
@@ -416,9 +467,8 @@ def load(flags: Mapping[str, Any]) -> Settings:
         problem = error.errors()[0]
         origin = given[str(problem["loc"][0])][1]
         if problem["type"] == "extra_forbidden":
-            raise RequestError(
-                f"{origin} is not a setting.", f"Choose from: {', '.join(Settings.model_fields)}."
-            ) from error
+            names = ", ".join(name.rstrip("_") for name in Settings.model_fields)
+            raise RequestError(f"{origin} is not a setting.", f"Choose from: {names}.") from error
         # The value stays out of the message: an address may hold a password.
         expected = problem["msg"].removeprefix("Value error, ").replace("Input", "It", 1)
         raise RequestError(f"{origin} has a wrong value.", f"{expected}.") from error

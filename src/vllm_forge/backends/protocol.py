@@ -175,6 +175,10 @@ class Building(_Part):
     def plan_rows(self, plan: dict[str, Any]) -> Rows:
         return []
 
+    def options_of(self, record: Manifest) -> tuple[dict[str, object], list[str]]:
+        """Its own options that gave this result, and the words of the version that they leave."""
+        self._lacks("rebuild")
+
     def shipment(self, ctx: Context, inputs: Inputs) -> Shipment:
         self._lacks("bundle")
 

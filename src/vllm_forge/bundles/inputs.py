@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from vllm_forge.envs.own_packages import OwnPackages
 from vllm_forge.sources.deps import Dep
 from vllm_forge.sources.names import readable
 from vllm_forge.sources.origin import Origin
@@ -65,3 +66,13 @@ class Inputs:
         for dep in deps:
             if dep.path and dep.shipped:
                 self._copy("dep", dep.shipped, dep.path.name, f"{dep.name}=")
+
+    def add_packages(self, own: OwnPackages) -> None:
+        for path in own.wheels:
+            self._copy("with_", path, path.name)
+        for text in own.requirements:
+            self.options.setdefault("with_", []).append(text)
+        if own.constraints:
+            (self.root / "inputs").mkdir(exist_ok=True)
+            (self.root / "inputs/constraints.txt").write_text("\n".join(own.constraints), "utf-8")
+            self.options["constraint"] = [f"{self.prefix}inputs/constraints.txt"]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -25,7 +25,7 @@ class Shipment:
     archives: list[Path]
     deps: list[deps.Dep]
     """Those that come from their pins."""
-    fixed_options: dict[str, str]
+    fixed_options: Mapping[str, Sequence[str]]
     """Options that the other machine must not choose anew."""
     extras: Extras = field(default_factory=dict)
     """Those that its result offers."""

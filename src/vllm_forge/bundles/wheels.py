@@ -34,7 +34,8 @@ def preference(python: str, arch: str, glibc: str) -> dict[tags.Tag, int]:
 
 
 def fetch(ctx: Context, lock: str, python: str, arch: str, glibc: str) -> list[Path]:
-    ranks, pins = preference(python, arch, glibc), uv.pins(lock)
+    ranks, private = preference(python, arch, glibc), ctx.store.private_wheels.keys()
+    pins = {name: pin for name, pin in uv.pins(lock).items() if private.isdisjoint(pin.hashes)}
     main, torch = indexes.main_index(ctx.settings), uv.torch_index(ctx) if "torch" in pins else None
     makers = (uv.vendor_index(ctx, name) for name, sign in VENDOR_INDEXES.items() if sign in pins)
     vendors, abandoned = [url for index in makers for url in uv.with_nightly(index, lock)], False

@@ -50,10 +50,10 @@ def parse(program: str, name: str, words: Sequence[str]) -> tuple[dict[str, Any]
     """A task's options, and the arguments of its command. Prints its help and exits if asked to."""
     task, (ours, further) = tasks.TASKS[name], split(words)
     parser = _Parser(f"{program} {name}", description=task.summary, allow_abbrev=False)
-    choices = [*filter(None, [(task.operand or "").upper()]), *map(flag, tasks.options(name))]
+    choices = [*map(str.upper, task.operands), *map(flag, tasks.options(name))]
     choices += ["and vLLM's own options after --"] * task.passes_on
     parser.advice = f"`{parser.prog}` takes: {', '.join(choices)}."
-    if operand := task.operand:
+    for operand in task.operands:
         kind, text = str if operand == "file" else _value, tasks.OPERANDS[operand]
         parser.add_argument(operand, metavar=operand.upper(), type=kind, help=text)
     for option, text in tasks.options(name).items():
@@ -63,9 +63,9 @@ def parse(program: str, name: str, words: Sequence[str]) -> tuple[dict[str, Any]
             parser.add_argument(flag(option), action="store_true", help=text)
         else:
             action = "append" if option in REPEATABLE else "store"
-            parser.add_argument(flag(option), action=action, type=_value, help=text)
+            parser.add_argument(flag(option), dest=option, action=action, type=_value, help=text)
     if "--" in words and not task.passes_on:
         parser.error("nothing can follow --")
     options = vars(parser.parse_args(ours))
-    operands = [options.pop(each) for each in (task.operand, *task.switches) if each]
+    operands = [options.pop(each) for each in (*task.operands, *task.switches)]
     return options, operands + [further] * task.passes_on

@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from vllm_forge.cli import render
 from vllm_forge.cli.terminal import Plain
 from vllm_forge.redaction import redact
 
@@ -44,12 +45,15 @@ def _text(value: object) -> str:
 
 
 def _summary(result: Mapping[str, Any], error: str | None) -> Iterator[str]:
-    wheels = [wheel["file"] for wheel in result.get("wheels", ())] or [
-        result.get("wheel", "Checks")
-    ]
+    wheels = [wheel["file"] for wheel in result.get("wheels", ())]
+    wheels = wheels or result.get("compared") or [result.get("wheel", "Checks")]
     yield f"### {_text(', '.join(wheels))}\n"
     if error:
         yield f"**{_text(error)}**\n"
+    if "differences" in result:
+        yield "| Part | From A to B |\n| --- | --- |"
+        for line in render.differences(dict(result)):
+            yield f"| {_text(line[:12])} | {_text(line[12:])} |"
     if checks := result.get("checks"):
         yield "| Check | Result | Where | Note |\n| --- | --- | --- | --- |"
         for check in checks:
@@ -61,7 +65,7 @@ def summarise(result: Mapping[str, Any], error: str | None = None) -> None:
     if (
         is_active()
         and (path := os.environ.get("GITHUB_STEP_SUMMARY"))
-        and (error or "checks" in result)
+        and (error or "checks" in result or "differences" in result)
     ):
         with suppress(OSError), Path(path).open("a", encoding="utf-8", errors="replace") as file:
             file.write("\n".join(_summary(result, error)) + "\n\n")

@@ -40,7 +40,8 @@ def _findings(log: Log) -> list[dict[str, object]]:
 def fail(error: ForgeError, as_json: bool) -> NoReturn:
     cause, *details = error.message.splitlines()
     others = [check for check in error.report.get("checks", ()) if check["status"] != "failed"]
-    lines = [*render.checks({"checks": others}), *render.host(error.report), f"error: {cause}"]
+    lines = [*render.checks({"checks": others}), *render.host(error.report)]
+    lines += [*render.differences(error.report), f"error: {cause}"]
     lines += [*(f"  {line}" for line in details), error.advice]
     for finding in error.report.get("findings", ())[:1]:
         if finding["fix"] != error.advice and _names_a_cause(finding):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import shlex
 from collections.abc import Iterator
 from itertools import groupby, starmap
@@ -11,6 +12,7 @@ from typing import Any
 from vllm_forge import backends
 
 Result = dict[str, Any]
+_MOST_DIFFERENCES = 5
 
 
 def _near(path: str) -> str:
@@ -109,6 +111,44 @@ def build(result: Result) -> Iterator[str]:
     if lacking := ", ".join(result["unresolved"]):
         yield f"This result will not install, because no configured index has {lacking}."
         yield backends.for_target(result["target"]).advice_for_unresolved(result["unresolved"])
+
+
+def _short(value: str | None) -> str:
+    return "none" if value is None else re.sub(r"\b([0-9a-f]{8})[0-9a-f]{32,}", r"\1", value)
+
+
+def differences(result: Result) -> Iterator[str]:
+    """On one screen."""
+    for part, found in result.get("differences", {}).items():
+        shown = [f"{name}: {_short(a)} -> {_short(b)}" for name, (a, b) in found.items()]
+        shown.sort(key=lambda line: ".dist-info/" in line)
+        if len(shown) > _MOST_DIFFERENCES:
+            shown[_MOST_DIFFERENCES - 1 :] = [
+                f"and {len(shown) - _MOST_DIFFERENCES + 1} more; see --json"
+            ]
+        for number, line in enumerate(shown or ["the same"]):
+            yield _row("" if number else part, line)
+    if answers := result.get("answers"):
+        same = f"{answers['same_tokens']} of {answers['prompts']} have the same tokens"
+        gap = f"log probabilities differ by up to {answers['largest_gap']:.2g}"
+        yield _row(
+            "answers", f"{'changed' if answers['changed'] else 'the same'}: {same}, and {gap}"
+        )
+    for name, row in result.get("speed", {}).items():
+        rates = "{} -> {} tokens a second".format(*row["tokens_per_second"])
+        ratio = f"B takes {row['time_ratio']:.2f} ± {row['noise']:.2f} times as long"
+        yield _row(name, f"{rates}; {ratio}" + (", so it is slower" if row["slower"] else ""))
+
+
+def compare(result: Result) -> Iterator[str]:
+    yield from starmap(_row, zip("AB", result["compared"], strict=True))
+    yield from differences(result)
+
+
+def rebuild(result: Result) -> Iterator[str]:
+    yield from differences(result)
+    for wheel in result["wheels"]:
+        yield f"{wheel['file']} has the same bytes: sha256 {wheel['sha256']}"
 
 
 def clean(result: Result) -> Iterator[str]:

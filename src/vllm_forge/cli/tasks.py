@@ -14,6 +14,8 @@ SWITCHES = {
 """The options that are not settings."""
 OPERANDS = {
     "path": "A result folder or a wheel.",
+    "a": "The result to compare with.",
+    "b": "The other result, or a wheel.",
     "model": "A model's folder, or its name on a hub.",
     "url": "The server's address, such as http://127.0.0.1:8000.",
     "file": "A log, or - for standard input.",
@@ -25,11 +27,16 @@ class Task:
     summary: str
     module: str
     """In the commands package. Its function, and the one in `render`, have the task's name."""
-    operand: str | None = None
+    operand: str = ""
+    """Its name, or those of several with spaces between them."""
     switches: tuple[str, ...] = ()
     passes_on: bool = False
     """Whether it takes vLLM's own options after `--`."""
     for_maintainers: bool = False
+
+    @property
+    def operands(self) -> list[str]:
+        return self.operand.split()
 
 
 TASKS = {
@@ -56,6 +63,12 @@ TASKS = {
     ),
     "audit": Task("Check a result folder or any vLLM wheel without running it.", "check", "path"),
     "smoke": Task("Check a result folder or any vLLM CPU wheel by running it.", "check", "path"),
+    "compare": Task(
+        "Show what differs between two results. With --model, run both.", "compare", "a b"
+    ),
+    "rebuild": Task(
+        "Build a result again, and say whether its bytes are the same.", "rebuild", "path"
+    ),
     "clean": Task(
         "Trim the cache by age or size; by default, of what has gone unused for 30 days.",
         "clean",

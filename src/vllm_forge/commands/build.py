@@ -31,7 +31,7 @@ def open_job(ctx: Context) -> tuple[Context, Job]:
 
 def _try_patches(ctx: Context, job: Job) -> bool:
     """The build finds the patched source in the cache."""
-    if not (ctx.settings.patch and job.origin):
+    if not ((ctx.settings.patch or ctx.settings.pr) and job.origin):
         return False
     if (file := job.origin.archive) and not is_downloaded(ctx.store, file.file, file.sha256):
         ctx.reporter.note(f"your patches were not tried, because {file.file} is not in the cache")

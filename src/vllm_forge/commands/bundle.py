@@ -17,9 +17,10 @@ from vllm_forge.bundles import contents, toolkit, wheels
 from vllm_forge.bundles.inputs import Inputs
 from vllm_forge.bundles.shipment import Shipment
 from vllm_forge.context import Context, Failure
-from vllm_forge.envs import conda, extras, python, uv
+from vllm_forge.envs import conda, extras, own_packages, python, uv
 from vllm_forge.errors import HostError, RequestError
 from vllm_forge.host.resources import nearest_existing
+from vllm_forge.installing import rust_frontend
 from vllm_forge.matrix import catalog
 from vllm_forge.settings import REPEATABLE, refuse_other_backends
 from vllm_forge.sources import deps
@@ -90,7 +91,7 @@ def _options(ctx: Context, wanted: Shipment, inputs: Inputs) -> dict[str, Any]:
     given = ctx.settings.model_dump(include=names, exclude_defaults=True)
     files = {name: row if name in REPEATABLE else row[0] for name, row in inputs.options.items()}
     given |= {"extra": list(ctx.settings.extras)} if ctx.settings.extras else {}
-    return given | wanted.fixed_options | {"python": wanted.python.minor} | files
+    return given | dict(wanted.fixed_options) | {"python": wanted.python.minor} | files
 
 
 def _create(path: Path) -> tarfile.TarFile:
@@ -118,7 +119,15 @@ def bundle(ctx: Context) -> dict[str, Any]:
         inputs = Inputs(top, contents.HERE)
         with ctx.stage("lock") as stage:
             wanted = backend.shipment(ctx, inputs)
-            if chosen := extras.choose(ctx.settings.extras, wanted.extras):
+            inputs.add_packages(own_packages.read(ctx))
+            if rust_frontend.NAME in ctx.settings.extras:
+                theirs = rust_frontend.published(
+                    ctx, str(wanted.fixed_options["vllm"]), wanted.platform.arch
+                )
+                wanted = replace(wanted, archives=[*wanted.archives, theirs])
+            if chosen := extras.choose(
+                set(ctx.settings.extras) - {rust_frontend.NAME}, wanted.extras
+            ):
                 more = extras.lock(
                     ctx, chosen, wanted.lock, wanted.python, wanted.platform, own=wanted.own
                 )

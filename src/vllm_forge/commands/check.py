@@ -71,6 +71,7 @@ def audit(ctx: Context, path: str) -> dict[str, Any]:
 def smoke(ctx: Context, path: str) -> dict[str, Any]:
     artifact = open_artifact(path)
     contents.use(ctx)
+    ctx.store.offer(artifact.private_wheels)
     done = _audit(ctx, artifact)
     # A wheel from elsewhere often fails the audit, and its owner still wants to know if it runs.
     tested, required = _backend(artifact).smoke(ctx, artifact)

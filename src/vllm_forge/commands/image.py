@@ -21,6 +21,7 @@ from vllm_forge.installing import packages
 from vllm_forge.installing.packages import Packages
 from vllm_forge.matrix import catalog
 from vllm_forge.matrix.schema import DataFile
+from vllm_forge.publishing import fetch
 from vllm_forge.settings import mirrors
 from vllm_forge.store import files
 from vllm_forge.wheels import manifest
@@ -104,7 +105,7 @@ def _containerfile(
 
 
 def image(ctx: Context, path: str) -> dict[str, Any]:
-    artifact, record = open_result(path)
+    artifact, record = open_result(fetch.result(ctx, path))
     if record.arch not in _PLATFORMS:
         raise RequestError(f"This result is for {record.arch}.", "Upgrade vllm-forge.")
     name = re.sub(
@@ -121,10 +122,14 @@ def image(ctx: Context, path: str) -> dict[str, Any]:
     with build_context(ctx, folder, "result") as draft:
         for layer, part in (layers := _layers(wanted)).items():
             files.write(draft / layer / packages.FILE_NAME, part.model_dump_json(indent=2))
+            for sha256, wheel in ctx.store.private_wheels.items():
+                if sha256 in part.lock + part.extras_lock:
+                    shutil.copyfile(wheel, draft / layer / wheel.name)
         text = _containerfile(ctx, record, tag, toolkit.wheel(draft / "toolkit"), layers)
         (draft / _FILE).write_text(text, encoding="utf-8")
         shutil.copyfile(_RECIPE / "prepare.sh", draft / "prepare.sh")
-        for file in (manifest.FILE_NAME, record.lock.file, *(w.file for w in record.wheels)):
+        held = (record.lock, *record.wheels, *record.private_wheels)
+        for file in (manifest.FILE_NAME, *(each.file for each in held)):
             shutil.copyfile(artifact.path / file, draft / "result" / file)
     found = engine.find(ctx, ctx.settings.engine or "auto")
     argv = [found or "docker", "build", "--file", str(folder / _FILE), "--tag", tag]

@@ -20,11 +20,15 @@ from vllm_forge.installing import (
     ownership,
     packages,
     removal,
+    rust_frontend,
     users_packages,
 )
 from vllm_forge.installing.installation import OURS, Installation
 from vllm_forge.installing.package_change import PackageChange
 from vllm_forge.installing.packages import Packages
+from vllm_forge.matrix.options import user_path
+from vllm_forge.publishing import fetch
+from vllm_forge.redaction import public_address
 from vllm_forge.store import files
 from vllm_forge.wheels import checks, manifest
 from vllm_forge.wheels.artifact import Artifact, open_result
@@ -74,6 +78,10 @@ def _change(
     same = [w.name for w in wheels if before and manifest.File.of(w.path) in before.record.wheels]
     change = PackageChange(ctx, wanted.python, locked, wheels, ours, bool(before), same)
     staying = change.staying()
+    for name, pin in earlier.pins.items() if earlier else ():  # a private wheel, built again
+        new = wanted.pins.get(name, pin)
+        if name not in change.theirs and new.hashes and set(new.hashes).isdisjoint(pin.hashes):
+            staying.discard(name)
     coming = versions.keys() - staying
     if before:  # whatever can fail without touching it comes first
         removal.refuse_replaced(venv, _installed_by_us(before))
@@ -110,6 +118,8 @@ def _verify(ctx: Context, wanted: Packages, artifact: Artifact, record: Manifest
         install_steps.create(ctx, minor)
     locked = {name: pin.version for name, pin in wanted.pins.items()}
     lacking = removal.take_out_damaged(ctx, venv, locked, artifact.wheels)
+    if rust_frontend.PACKAGE in lacking:
+        rust_frontend.wheel(ctx, record.vllm, record.arch)
     install_steps.fill(ctx, venv, wanted, artifact.wheels, lacking)
     if lacking:
         install_steps.compile_modules(ctx, venv, lacking)
@@ -131,7 +141,7 @@ def _check_host(ctx: Context, record: Manifest) -> None:
         ctx.reporter.warn(f"this result failed {check.name} on {check.cpu}")
 
 
-def _from_result(ctx: Context, artifact: Artifact, record: Manifest) -> None:
+def _from_result(ctx: Context, artifact: Artifact, record: Manifest, place: str) -> None:
     prefix = ctx.settings.prefix
     before, earlier = _finished(prefix), packages.read(prefix / OURS)
     is_same = before and (before.record.wheels, before.record.lock) == (record.wheels, record.lock)
@@ -148,7 +158,7 @@ def _from_result(ctx: Context, artifact: Artifact, record: Manifest) -> None:
         earlier,
     )
     if not earlier or earlier.result:
-        wanted = wanted.model_copy(update={"result": str(artifact.path)})
+        wanted = wanted.model_copy(update={"result": place})
     is_whole = is_same and wanted.extras_lock == (earlier.extras_lock if earlier else "")
     with ctx.stage("verify" if is_whole else "upgrade" if before else "install") as stage:
         if is_whole:
@@ -183,12 +193,14 @@ def install(ctx: Context, path: str) -> dict[str, Any]:
             "Choose another --prefix.",
         )
     if not Path(path, manifest.FILE_NAME).exists() and (alone := packages.read(Path(path))):
+        ctx.store.offer(Path(path).absolute().glob("*.whl"))
         return _dependencies(ctx, alone)
-    artifact, record = open_result(path)
+    artifact, record = open_result(fetch.result(ctx, path))
+    place = public_address(path) if "://" in path else str(user_path(path))
     _check_host(ctx, record)
     ctx = ctx.with_settings(extra=contents.use(ctx).settings.extra)
     with ctx.store.locked(ctx.store.place("results", prefix.resolve())):
-        _from_result(ctx, artifact, record)
+        _from_result(ctx, artifact, record, place)
     done = installation.find(prefix)
     assert done is not None
     ownership.warn_of_hidden_python(ctx, done.venv)

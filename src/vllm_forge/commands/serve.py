@@ -78,6 +78,11 @@ def _stopped_by_itself(child: process.Child) -> HostError:
 def serve(ctx: Context, name: str, further: Sequence[str]) -> Iterator[dict[str, Any]]:
     """Yields once the server has answered a request, and fails if the server then ends."""
     given, installed = launch.theirs(further), _installed(ctx)
+    if os.environ.get("VLLM_USE_RUST_FRONTEND", "0") != "0":
+        raise RequestError(
+            "`serve` cannot guard the routes of vLLM's Rust front end.",
+            "Unset VLLM_USE_RUST_FRONTEND, or run `vllm serve` yourself.",
+        )
     host, port = given.host or ctx.settings.host, given.port or ctx.settings.port
     if not given.uds:
         _check_address(ctx, host, port, given)

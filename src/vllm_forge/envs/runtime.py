@@ -13,7 +13,7 @@ from packaging.utils import canonicalize_name
 
 from vllm_forge import process
 from vllm_forge.context import Context
-from vllm_forge.envs import uv
+from vllm_forge.envs import own_packages, uv
 from vllm_forge.envs.own_wheels import OwnWheel
 from vllm_forge.envs.python import Python
 from vllm_forge.matrix import catalog
@@ -34,8 +34,8 @@ def uv_platform(platform: Platform) -> str:
 
 def tested_pins(ctx: Context, listed: Path | None) -> str:
     """The lock whose pins a new one keeps: the bundle's, or else the listed one if there is one."""
-    if ctx.store.bundle:
-        return ctx.store.bundle.lock
+    if ctx.store.bundle or ctx.preferred_lock:
+        return ctx.store.bundle.lock if ctx.store.bundle else ctx.preferred_lock
     return listed.read_text(encoding="utf-8") if listed and listed.exists() else ""
 
 
@@ -60,7 +60,8 @@ def lock(
         (folder / "requirements.lock").write_text(text, encoding="utf-8")
 
     folder = ctx.store.entry("locks", [*inputs, uv.torch_index(ctx)], make)
-    return (folder / "requirements.lock").read_text(encoding="utf-8")
+    plain = (folder / "requirements.lock").read_text(encoding="utf-8")
+    return own_packages.amend(ctx, plain, requirements, python, uv_platform(platform), rules)
 
 
 def dependencies(ctx: Context, python: Python, platform: Platform, runtime_lock: str) -> uv.Venv:

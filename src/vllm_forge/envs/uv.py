@@ -23,6 +23,7 @@ from vllm_forge.envs.python import Python
 from vllm_forge.errors import DownloadError, HostError, RequestError
 from vllm_forge.network import indexes
 from vllm_forge.settings import FLAT, PREFIX, VENDOR_INDEXES, usual_index
+from vllm_forge.store.digest import file_sha256
 from vllm_forge.store.download import NETWORK_ADVICE, TIMEOUT
 
 TORCH_FAMILY = ("torch", "torchaudio", "torchcodec", "torchvision")
@@ -59,6 +60,12 @@ def pins(lock: str) -> dict[str, Pin]:
     return {
         canonicalize_name(m[1]): Pin(m[2] or version_at(m[3]), m[0] + "\n", m[3]) for m in found
     }
+
+
+def pinned(wheel: Path) -> str:
+    """The entry for a wheel that no index has."""
+    name, version, *_ = parse_wheel_filename(wheel.name)
+    return f"{name}=={version} \\\n    --hash=sha256:{file_sha256(wheel)}\n"
 
 
 def without(lock: str, names: Collection[str]) -> str:
@@ -182,6 +189,10 @@ def install_lock(
     ctx: Context, python: Path, lock: str, label: str, *, options: process.Argv = ()
 ) -> None:
     """Install exactly the wheels of `lock`, each checked against its hash."""
+    for name, pin in pins(lock).items():  # no index is asked for a private wheel
+        for sha256 in ctx.store.private_wheels.keys() & pin.hashes:
+            address = ctx.store.private_wheels[sha256].as_uri()
+            lock = without(lock, [name]) + f"{name} @ {address} --hash=sha256:{sha256}\n"
     locked, main = pins(lock), indexes.main_index(ctx.settings)
 
     def install(text: str, hint: str, *urls: str | None) -> None:

@@ -59,7 +59,8 @@ class Installation:
             return None
         if (known := self.packages) and not known.result:
             return f"vllm-forge image PATH --extra {','.join([*known.extras, extra])}"
-        result = known.result if known and known.result and Path(known.result).is_dir() else "PATH"
+        result = (known and known.result) or "PATH"
+        result = result if "://" in result or Path(result).is_dir() else "PATH"
         return shlex.join(
             ["vllm-forge", "install", result, "--extra", extra, "--prefix", str(self.venv.root)]
         )

@@ -13,6 +13,7 @@ from vllm_forge.envs import extras, uv
 from vllm_forge.envs.own_wheels import OwnWheel
 from vllm_forge.envs.python import Python
 from vllm_forge.errors import RequestError, first_problem
+from vllm_forge.installing import rust_frontend
 from vllm_forge.matrix import catalog
 from vllm_forge.matrix.schema import Data, Platform
 from vllm_forge.wheels.artifact import Artifact
@@ -33,7 +34,7 @@ class Packages(Data):
     """The requirements of each."""
     extras_lock: str = ""
     result: str | None = None
-    """The folder that it was installed from. None in an image."""
+    """The folder or the address that it was installed from. None in an image."""
 
     @property
     def pins(self) -> dict[str, uv.Pin]:
@@ -68,6 +69,7 @@ def of(
     record = artifact.record
     assert record is not None
     needs, wheel = record.requires, artifact.wheels[0]
+    ctx.store.offer(artifact.private_wheels)
     if artifact.lock != artifact.stored_lock:
         ctx.reporter.warn(
             "the lock pins a second vLLM, which is skipped; "
@@ -81,6 +83,15 @@ def of(
         lock=artifact.lock,
     )
     offered = extras.offered(wheel.metadata, record.links, needs.python, record.arch)
+    is_changed = record.git or any(patch.origin == "user" for patch in record.patches)
+    is_changed = is_changed or record.inputs["source"].file != f"vllm-{record.vllm}.tar.gz"
+    if not is_changed:
+        offered[rust_frontend.NAME] = (f"{rust_frontend.PACKAGE}=={record.vllm}",)
+    elif rust_frontend.NAME in ctx.settings.extras:
+        raise RequestError(
+            "Upstream's Rust front end would run in place of code that you may have changed.",
+            f"Leave out --extra {rust_frontend.NAME}, or use a result of the unchanged release.",
+        )
     wanted = extras.choose(ctx.settings.extras, offered)
     for name in earlier.extras if earlier else ():
         if name in offered:
@@ -94,5 +105,9 @@ def of(
     if not wanted:
         return plain
     own = [OwnWheel.of(each.metadata) for each in artifact.wheels]
-    lock = extras.lock(ctx, wanted, plain.lock, python(), plain.platform, then, own=own)
+    lock = ""
+    if wanted.pop(rust_frontend.NAME, None):
+        lock = uv.pinned(rust_frontend.wheel(ctx, record.vllm, record.arch))
+    if wanted:
+        lock += extras.lock(ctx, wanted, plain.lock, python(), plain.platform, then, own=own)
     return found.model_copy(update={"extras_lock": lock})

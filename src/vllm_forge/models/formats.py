@@ -98,11 +98,9 @@ def of(
     """`files` are those of FILES that the model has. `tensors` is read only as a last resort."""
     files, names = files or {}, ("quantization_config", "compression_config")
     if slim := files.get(_MODELSLIM):
-        return Format(
-            "modelslim", 4.25 if "w4" in slim.word("model_quant_type") else 8, method="ascend"
-        )
+        return Format("modelslim", 4.25 if "w4" in slim.word("model_quant_type") else 8)
     if config.word("quantize").startswith(("w8", "w4")):
-        return Format("modelslim", int(config.word("quantize")[1]), method="ascend")
+        return Format("modelslim", int(config.word("quantize")[1]))
     if (stated := config.part(*names) or config.text.part(*names)) and stated.values:
         unnamed = "mlx" if config.part("quantization") else "an unnamed format"
         return _stated(stated, stated.word("quant_method") or unnamed)

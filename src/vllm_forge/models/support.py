@@ -134,7 +134,7 @@ def decide(
                 extra and f"Add it with: {add_extra(extra)}",
             )
     taken = machine.claims and machine.claims.formats
-    if weights and taken and weights.method not in taken:
+    if weights and taken and weights.name not in rows and weights.method not in taken:
         why = f"the plugin says that it takes only {', '.join(taken)}"
         return no(
             f"{machine.name} does not run {weights.name} weights: {why}.", _other_weights(machine)

@@ -34,6 +34,10 @@ def _slug(text: str) -> str:
     return re.sub(r"^\W|[^\w.-]", "-", text, flags=re.ASCII)[:80] or "-"
 
 
+def identity(record: Manifest) -> str:
+    return value_sha256([file.sha256 for file in (*record.wheels, record.lock)])[:12]
+
+
 @dataclass(frozen=True)
 class Entry:
     record: Manifest
@@ -48,9 +52,7 @@ class Entry:
     @property
     def place(self) -> str:
         """Of its manifest and its lock."""
-        record = self.record
-        identity = value_sha256([file.sha256 for file in (*record.wheels, record.lock)])[:12]
-        return f"{self.subindex}/results/{_slug(record.version)}-{identity}"
+        return f"{self.subindex}/results/{_slug(self.record.version)}-{identity(self.record)}"
 
     @property
     def wheels(self) -> dict[str, manifest.File]:
@@ -117,6 +119,8 @@ def add(root: Path, ledger: Ledger, offered: Sequence[Entry]) -> list[Entry]:
     for entry in entries:
         record, place = entry.record, root / entry.place
         write(place / "requirements.lock", entry.folder / record.lock.file)
+        for wheel in record.private_wheels:
+            write(place / wheel.file, entry.folder / wheel.file)
         if (place / manifest.FILE_NAME).exists():
             merged = checks.merge(manifest.read(place).checks, record.checks)
             record = record.model_copy(update={"checks": tuple(merged)})

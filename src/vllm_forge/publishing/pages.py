@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import jinja2
 from packaging.utils import canonicalize_name, parse_wheel_filename
@@ -107,9 +108,11 @@ def _commands(entry: Entry, base: str) -> str:
     pins = [f"{name}=={version}" for name, version, *_ in names]
     index, extra = f"{base}/{entry.subindex}/simple", list(_extra_indexes(entry))
     needs_lock = backends.for_result(entry.record).vendor_index()
-    if not needs_lock and not entry.record.left_out.get("llguidance"):
+    if not (needs_lock or entry.record.own_packages or entry.record.left_out.get("llguidance")):
         return shlex.join(["pip", "install", "--extra-index-url", index, *extra, *pins])
     install, lock = ["pip", "install", "--no-deps"], f"{base}/{entry.place}/requirements.lock"
+    for wheel in entry.record.private_wheels:
+        extra += ["--find-links", f"{base}/{entry.place}/{quote(wheel.file)}"]
     steps = (
         [*install, *extra, "--require-hashes", "-r", lock],
         [*install, "--index-url", index, *pins],
@@ -124,6 +127,7 @@ def _for_people(entry: Entry, base: str) -> dict[str, Any]:
         "place": entry.place,
         "wheels": entry.wheels,
         "commands": _commands(entry, base),
+        "install": shlex.join(["vllm-forge", "install", f"{base}/{entry.place}"]),
         "tally": checks.tally(record.checks),
         "ran_models": any(c.name.startswith("models.") and c.cpu for c in record.checks),
     }

@@ -41,6 +41,7 @@ class NamedPatch:
     name: str
     edits: tuple[Edit, ...]
     origin: Literal["forge"] = "forge"
+    pull: None = None
 
     @property
     def paths(self) -> list[str]:

@@ -24,6 +24,7 @@ AS_COMMITTED = (
     "core.hooksPath=/dev/null",
 )
 _NO_UPKEEP = ("-c", "gc.auto=0", "-c", "maintenance.auto=false")  # it would outlive the run
+_FETCH_ADVICE = "Check the address, the ref, and git's credentials and proxy settings."
 _ADDRESS = re.compile(
     r"(?:git\+)?(?P<url>(?:(?:https?|ssh|git|file)://[^/]*/|\w[\w.-]*@[\w.-]+:)[^@]+)(?:@(?P<ref>.+))?"
 )
@@ -67,7 +68,7 @@ def needed(for_what: str, advice: str = "") -> str:
     return git
 
 
-def _ask(repository: Path, *words: str) -> subprocess.CompletedProcess[str]:
+def ask(repository: Path, *words: str) -> subprocess.CompletedProcess[str]:
     return subprocess.run(
         [needed(f"Reading {repository}"), "-C", repository, "-c", "core.fsmonitor=", *words],
         env=environment(),
@@ -80,7 +81,7 @@ def _ask(repository: Path, *words: str) -> subprocess.CompletedProcess[str]:
 
 
 def _listed(folder: Path, *words: str) -> list[str]:
-    done = _ask(folder, "ls-files", "-z", *words)
+    done = ask(folder, "ls-files", "-z", *words)
     if done.returncode:
         raise RequestError(f"git cannot read {folder}:\n{done.stderr.strip()}", "Correct that.")
     return list(filter(None, done.stdout.split("\0")))
@@ -97,47 +98,47 @@ def ignored_files(folder: Path) -> list[str]:
 
 def not_checked_out(folder: Path) -> list[str]:
     """The files that a sparse checkout leaves out."""
-    rows = _ask(folder, "ls-files", "-z", "-t").stdout.split("\0")
+    rows = ask(folder, "ls-files", "-z", "-t").stdout.split("\0")
     return [row[2:] for row in rows if row[:1] == "S" and not os.path.lexists(folder / row[2:])]
 
 
 def commit_of(repository: Path, ref: str) -> str | None:
     return (
-        _ask(repository, "rev-parse", "-q", "--verify", f"{ref}^{{commit}}").stdout.strip() or None
+        ask(repository, "rev-parse", "-q", "--verify", f"{ref}^{{commit}}").stdout.strip() or None
     )
 
 
 def is_clean(folder: Path, left_out: Iterable[str]) -> bool:
     """New files count, since they are built too, whatever the user's settings hide."""
     words = ("status", "--porcelain", "--untracked-files=all", "--ignore-submodules=none")
-    done = _ask(folder, *words, "--", ".", *(f":(exclude,literal){name}" for name in left_out))
+    done = ask(folder, *words, "--", ".", *(f":(exclude,literal){name}" for name in left_out))
     return not (done.returncode or done.stdout)
+
+
+def update(ctx: Context, url: str, repository: Path, what: str, *wanted: str) -> None:
+    """Fetch those refs and the tags into a bare copy."""
+    shown, git = redact(url), needed("A git URL")
+    if not url.startswith("file://"):
+        ctx.store.need_network(f"{what} of {shown}")
+    ctx.reporter.note(f"fetching {what} from {shown}")
+    failure = Failure(DownloadError, f"Could not fetch {what} from {shown}.", _FETCH_ADVICE)
+    ctx.run([git, "init", "--quiet", "--bare", repository], failure, env=environment())
+    words = ("fetch", "--quiet", "--update-shallow", url, *wanted, "+refs/tags/*:refs/tags/*")
+    ctx.run([git, *_NO_UPKEEP, *words], failure, env=environment(), cwd=repository)
 
 
 def fetch(ctx: Context, address: Address) -> tuple[Path, str]:
     """A bare copy in the cache, with the history that leads to the tags, and the commit."""
-    shown, git = redact(address.url), needed("A git URL")
-    repository = ctx.store.place("repositories", shown)
+    repository = ctx.store.place("repositories", shown := redact(address.url))
     is_commit = re.fullmatch(r"[0-9a-f]{7,40}", address.ref)
     local = address.ref if is_commit else f"refs/asked/{address.ref}/tip"
-    failure = Failure(
-        DownloadError,
-        f"Could not fetch {address.ref} from {shown}.",
-        "Check the address, the ref, and git's credentials and proxy settings.",
-    )
     with ctx.store.reusing(repository):
         known = repository.is_dir() and commit_of(repository, local)
         if not (known and (is_commit or ctx.store.offline)):
-            if not address.url.startswith("file://"):
-                ctx.store.need_network(f"{address.ref} of {shown}")
-            ctx.reporter.note(f"fetching {address.ref} from {shown}")
             wanted = "+refs/heads/*:refs/heads/*" if is_commit else f"+{address.ref}:{local}"
-            ctx.run([git, "init", "--quiet", "--bare", repository], failure, env=environment())
-            words = ("fetch", "--quiet", "--update-shallow", address.url, wanted)
-            argv = [git, *_NO_UPKEEP, *words, "+refs/tags/*:refs/tags/*"]
-            ctx.run(argv, failure, env=environment(), cwd=repository)
+            update(ctx, address.url, repository, address.ref, wanted)
         if not (commit := commit_of(repository, local)):
-            raise DownloadError(f"No branch or tag of {shown} holds {local}.", failure.advice)
+            raise DownloadError(f"No branch or tag of {shown} holds {local}.", _FETCH_ADVICE)
     return repository, commit
 
 

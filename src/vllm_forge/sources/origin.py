@@ -164,7 +164,7 @@ def own_vllm(
     found, shown = own(ctx, "vllm", text, "--source"), readable(redact(text))
     says = f"{shown} starts from vLLM {found.version} by its tags or its PKG-INFO"
     if asked:
-        if found.version not in (None, asked):
+        if found.version not in (None, asked) and not asked.is_devrelease:
             ctx.reporter.warn(f"{says}. It is built as {asked}, because --vllm says so.")
         return replace(found, version=asked), asked
     # `git fetch` is not advised: it helps only if the remote has the tags, and many do not.

@@ -21,6 +21,8 @@ from vllm_forge.sources.names import readable
 from vllm_forge.store.digest import value_sha256
 
 MAX_BYTES = 32 << 20
+PULL = "The change of pull request {} at commit {}"
+"""The first line of a patch that we made."""
 _GIT_FOLDER = re.compile(r"(?i)(^|[/\\])(\.git|git~1)[. ]*($|[/\\:])")
 """With the names that it has on other file systems."""
 _HOW = "Make it with `git diff` or `git format-patch` at the top of vLLM's source."
@@ -32,6 +34,8 @@ class Patch:
     name: str
     origin: Literal["forge", "user"]
     changes: list[Change]
+    pull: tuple[int, str] | None = None
+    """The number and the commit of its pull request."""
 
     @property
     def paths(self) -> list[str]:
@@ -54,7 +58,7 @@ class Patch:
                 change.no_prefix and not prefixed and prefixes.are_a_and_b(change.old, change.new),
             )
             values.append(((change.old, change.new), sides, *(more if any(more) else ())))
-        return value_sha256(values)
+        return value_sha256([*values, *(self.pull or ())])
 
     @property
     def key(self) -> str:
@@ -66,7 +70,7 @@ def read(path: Path, origin: Literal["forge", "user"]) -> Patch:
     try:
         if path.stat().st_size > MAX_BYTES:
             raise RequestError(f"{path} is over {MAX_BYTES >> 20} MiB.", "Split the patch.")
-        changes = diffs.Reader(path.read_bytes().decode("utf-8-sig")).changes()
+        changes = diffs.Reader(text := path.read_bytes().decode("utf-8-sig")).changes()
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise RequestError(
@@ -79,6 +83,8 @@ def read(path: Path, origin: Literal["forge", "user"]) -> Patch:
         raise RequestError(f"Cannot read the patch {path}: {error}", advice) from error
     if not changes:
         raise RequestError(f"{path} holds no unified diff.", _HOW)
+    if found := re.match(PULL.format("([0-9]{1,9})", "([0-9a-f]{40})"), text):
+        return Patch(f"pull request {found[1]}", origin, changes, (int(found[1]), found[2]))
     return Patch(readable(path.name), origin, changes)
 
 

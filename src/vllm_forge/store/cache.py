@@ -8,7 +8,7 @@ import secrets
 import shutil
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,7 +17,7 @@ from threading import get_ident
 from vllm_forge.errors import DownloadError
 from vllm_forge.reporter import Reporter
 from vllm_forge.store import inventory, locks, trim, uv_cache
-from vllm_forge.store.digest import toolkit_sha256, value_sha256
+from vllm_forge.store.digest import file_sha256, toolkit_sha256, value_sha256
 
 _WITHOUT_OUR_CODE = frozenset(
     {"downloads", "deps", "bundles", "snapshots", "conda", "venvs", "torch", "emulated"}
@@ -42,12 +42,17 @@ class Store:
         self.root = root.resolve()  # compilers resolve links, and must meet the paths that we hide
         self.offline = offline
         self.bundle: BundleFiles | None = None
+        self.private_wheels: dict[str, Path] = {}
+        """Those that no index has, by their sha256."""
         self._reporter = reporter
         self._in_use: dict[Path, int] = {}
         self._intact: set[Path] = set()
         self._taken: dict[int, list[Path]] = defaultdict(list)
         """By thread."""
         weakref.finalize(self, _close, self._in_use)
+
+    def offer(self, wheels: Iterable[Path]) -> None:
+        self.private_wheels |= {file_sha256(path): path for path in wheels}
 
     def need_network(self, what: str) -> None:
         if self.bundle:

@@ -56,7 +56,7 @@ def is_downloaded(store: Store, name: str, sha256: str) -> bool:
     return bool(_supplied(store, name, sha256)) or store.has("downloads", [name, sha256])
 
 
-def _transfer(name: str, url: str, path: Path, advance: Advance) -> None:
+def transfer(name: str, url: str, path: Path, advance: Advance) -> None:
     from requests import RequestException
 
     from vllm_forge.store import http
@@ -74,7 +74,7 @@ def unpinned(store: Store, name: str, url: str, advance: Advance) -> Path:
     if known := store.recall(["sha256", url]):
         return download(store, name, known, lambda: url, advance)
     with store.scratch() as scratch:
-        _transfer(name, url, path := scratch / name, advance)
+        transfer(name, url, path := scratch / name, advance)
         sha256 = file_sha256(path)
         folder = store.entry("downloads", [name, sha256], lambda out: shutil.move(path, out / name))
     store.remember(["sha256", url], sha256)
@@ -99,7 +99,7 @@ def download(
         store.need_network(name)
         url, part = locate(), folder.with_suffix(".part")  # outlives a run that is cut short
         for was_resumed in (True, False)[not part.exists() :]:
-            _transfer(name, url, part, advance)
+            transfer(name, url, part, advance)
             if (found := file_sha256(part)) in allowed:
                 part.rename(folder / name)
                 return

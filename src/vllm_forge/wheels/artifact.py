@@ -24,6 +24,12 @@ class Artifact:
     """Of a result folder; None for a lone wheel."""
 
     @property
+    def private_wheels(self) -> list[Path]:
+        return [
+            self.path / file.file for file in (self.record.private_wheels if self.record else ())
+        ]
+
+    @property
     def stored_lock(self) -> str:
         assert self.record is not None
         return (self.path / self.record.lock.file).read_text(encoding="utf-8")
@@ -71,7 +77,7 @@ def open_artifact(text: str) -> Artifact:
     if not path.exists():
         raise RequestError(f"{text} does not exist.", "Name a result folder or a wheel.")
     record = manifest.read(path) if path.is_dir() else None
-    for file in (*record.wheels, record.lock) if record else ():
+    for file in (*record.wheels, *record.private_wheels, record.lock) if record else ():
         if not (path / file.file).is_file() or file_sha256(path / file.file) != file.sha256:
             raise CheckError(
                 f"{path / file.file} is missing, or is not the file that the manifest describes.",

@@ -103,6 +103,16 @@ class PatchApplied(_Part):
     origin: Literal["forge", "user"]
     sha256: str
     project: Literal["vllm", "vllm-ascend"] = "vllm"
+    pull_request: int | None = None
+    commit: str | None = None
+
+
+class PackagesAsked(_Part):
+    """With --with and --constraint."""
+
+    requirements: tuple[str, ...]
+    wheels: tuple[File, ...]
+    constraints: tuple[str, ...]
 
 
 class DepBuilt(_Part):
@@ -155,6 +165,7 @@ class Manifest(_Part):
     build_number: int | None
     wheels: Annotated[tuple[File, ...], Field(min_length=1)]
     lock: File
+    own_packages: PackagesAsked | None = None
     variants: tuple[VariantBuilt, ...] = ()
     onednn: OneDnn | None = None
     tuning: Tuning | None = None
@@ -173,6 +184,10 @@ class Manifest(_Part):
     auto: dict[str, str]
     timings: dict[str, float]
     checks: tuple[Check, ...]
+
+    @property
+    def private_wheels(self) -> tuple[File, ...]:
+        return self.own_packages.wheels if self.own_packages else ()
 
 
 def read(folder: Path) -> Manifest:

@@ -55,7 +55,9 @@ def _write_reports(folder: Path, record: Manifest) -> None:
         JUNIT_NAME: junit(f"{record.target} {record.version}", record.checks),
         manifest.FILE_NAME: record.model_dump_json(indent=2) + "\n",
     }
-    sums = {file.file: file.sha256 for file in (*record.wheels, record.lock)}
+    sums = {
+        file.file: file.sha256 for file in (*record.wheels, *record.private_wheels, record.lock)
+    }
     sums |= {name: hashlib.sha256(text.encode()).hexdigest() for name, text in reports.items()}
     reports[SUMS_NAME] = "".join(f"{sha256}  {name}\n" for name, sha256 in sorted(sums.items()))
     for name, text in reports.items():
@@ -128,6 +130,7 @@ def publish(
 ) -> Manifest:
     """Put the result in place, whole or not at all. Files that we did not write there stay."""
     folder = folder.resolve()  # a link to the result stays a link
+    wheels = [*wheels, *(store.private_wheels[file.sha256] for file in record.private_wheels)]
     with _replacing(store, folder) as new:
         check_destination(folder)
         ours = [LOCK_NAME, JUNIT_NAME, SUMS_NAME, manifest.FILE_NAME, *(w.name for w in wheels)]

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from vllm import _cpu_variant
+from vllm.platforms import current_platform
 
 
 def _shape(x: Any, weight: Any, bias: Any, outputs: int) -> Any:
@@ -22,6 +23,8 @@ def take_over(layer: Any, remove_weight: bool) -> bool:
     weight = layer.weight
     is_suitable = weight.ndim == 2 and weight.numel() and not weight.is_meta
     is_narrow = weight.dtype in (torch.bfloat16, torch.float16)
+    if current_platform.is_zen_cpu():  # the user has installed zentorch for these layers
+        return False
     if not ("products" in _cpu_variant.TUNING and is_suitable and is_narrow):
         return False
     multiply, outputs = _operator(), len(weight)

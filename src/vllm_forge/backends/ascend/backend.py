@@ -82,6 +82,16 @@ class AscendBackend(Backend):
     def job(self, ctx: Context) -> AscendJob:
         return AscendJob(ctx, request.from_settings(ctx.settings, ctx.host))
 
+    def options_of(self, record: Manifest) -> tuple[dict[str, object], list[str]]:
+        assert record.plugin is not None
+        plugin, labels = record.plugin.version.partition("+")[0], record.version.partition("+")[2]
+        options: dict[str, object] = {
+            "arch": record.arch,
+            "kernels": record.plugin.kernels,
+            "plugin": plugin,
+        }
+        return options, labels.split(".")[1:]
+
     def plan_rows(self, plan: dict[str, Any]) -> Rows:
         plugin = plan["plugin"]
         pins = f"torch-npu {plugin['torch_npu']}, CANN {plugin['cann']}"

@@ -16,10 +16,10 @@ from vllm_forge.bundles import engine, toolkit
 from vllm_forge.bundles.folder import build_context
 from vllm_forge.bundles.inputs import Inputs
 from vllm_forge.context import Context
-from vllm_forge.envs import python
+from vllm_forge.envs import own_packages, python
 from vllm_forge.matrix import options
 from vllm_forge.settings import flag, mirrors
-from vllm_forge.sources import deps, patches
+from vllm_forge.sources import deps, patches, pulls
 
 _FILE = "Containerfile"
 _PASSED_ON = {"target", "plugin", "local_version", "build_number", "mirror"}
@@ -42,8 +42,9 @@ def write(ctx: Context) -> dict[str, Any]:
         inputs = Inputs(draft)
         inputs.add_source("source", vllm)
         inputs.add_source("plugin", chosen.origin)
-        inputs.add_patches("patch", request.patches)
-        inputs.add_patches("plugin_patch", request.plugin_patches)
+        inputs.add_patches("patch", pulls.before(ctx, vllm, request.patches))
+        inputs.add_patches("plugin_patch", pulls.before(ctx, chosen.origin, request.plugin_patches))
+        inputs.add_packages(own_packages.read(ctx))
         inputs.add_deps(located)
         plain = settings.model_dump(include=_PASSED_ON, exclude_none=True)
         plain |= {"vllm": chosen.stack.vllm, "python": minor, "kernels": "source"}

@@ -15,6 +15,7 @@ from vllm_forge.backends.ascend.releases import plugin
 from vllm_forge.backends.ascend.request import AscendRequest
 from vllm_forge.backends.protocol import Job, Sources
 from vllm_forge.context import Context
+from vllm_forge.envs import own_packages
 from vllm_forge.matrix.schema import Archive
 from vllm_forge.smoke import levels
 from vllm_forge.sources import deps, listing, tree
@@ -33,7 +34,7 @@ class AscendJob(Job):
         self._checks = AscendChecks(
             ctx, target, plan.platform, self._device, plan.plugin.stack.cann
         )
-        self.folder = ctx.settings.out / target.name / plan.folder
+        self.folder = ctx.settings.out / target.name / (plan.folder + own_packages.read(ctx).label)
         self.origin = plan.vllm
         self.required = self._checks.required
         self.patch_count = len(plan.patches) + len(plan.plugin.patches)

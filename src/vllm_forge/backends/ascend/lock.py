@@ -20,13 +20,13 @@ from vllm_forge.backends.ascend.releases.plugin import Plugin
 from vllm_forge.backends.ascend.request import AscendRequest
 from vllm_forge.backends.ascend.schema import AscendTarget, Stack
 from vllm_forge.context import Context
-from vllm_forge.envs import runtime, uv
+from vllm_forge.envs import own_packages, runtime, uv
 from vllm_forge.envs.own_wheels import OwnWheel
 from vllm_forge.envs.python import Python
 from vllm_forge.matrix import catalog
 from vllm_forge.matrix.schema import Platform, RequirementRules
 from vllm_forge.network import indexes
-from vllm_forge.sources import listing, tree
+from vllm_forge.sources import listing, pulls, tree
 
 
 @dataclass(frozen=True)
@@ -136,11 +136,13 @@ def _resolve(
         )
         requirements = {str(item) for item in wanted if item not in unresolved}
         text = uv.resolve(ctx, requirements, python, uv_platform, preferred, rules)
+        text = own_packages.amend(ctx, text, requirements, python, uv_platform, rules)
         (folder / "lock.json").write_text(
             json.dumps([text, sorted(map(str, unresolved)), corrected + clashes])
         )
 
     inputs = [wanted, dropped, overrides, python.version, uv_platform, preferred, wheels]
+    inputs.append(own_packages.read(ctx))
     folder = ctx.store.entry(
         "locks", [*inputs, corrected, uv.torch_index(ctx), published.huaweis_index(ctx)], resolve
     )
@@ -181,7 +183,7 @@ def without_building(
 ) -> tuple[Lock, upstream.Upstream]:
     """The lock that a build would make, and what its vLLM wheel would say of itself."""
     vllm, stack = plan.vllm_origin(ctx, request, plugin.stack), plugin.stack
-    changes = tree.series(request.patches, plugin.listed.patches)
+    changes = tree.series(pulls.before(ctx, vllm, request.patches), plugin.listed.patches)
     source = tree.prepare(
         ctx, vllm.fetch(ctx), changes, release=stack.vllm if vllm.snapshot else None
     )

@@ -19,7 +19,7 @@ from vllm_forge.errors import RequestError
 from vllm_forge.matrix import catalog, options
 from vllm_forge.matrix.schema import Archive, Platform
 from vllm_forge.smoke import environment
-from vllm_forge.sources import deps, listing, origin, tree
+from vllm_forge.sources import deps, listing, origin, pulls, tree
 from vllm_forge.sources.origin import Origin
 from vllm_forge.sources.tree import Patch
 from vllm_forge.wheels import policy
@@ -116,8 +116,8 @@ def make(ctx: Context, request: AscendRequest, found: Cann | None) -> AscendPlan
     request = default_stack.pick(ctx, request, found)
     kernel_choice.refuse_early(ctx, request, found)
     chosen = plugin.identify(ctx, request)
-    changes = tree.series(request.patches, chosen.listed.patches)
-    stack = chosen.stack
+    stack, vllm = chosen.stack, vllm_origin(ctx, request, chosen.stack)
+    changes = tree.series(pulls.before(ctx, vllm, request.patches), chosen.listed.patches)
     interpreter = python.choose(ctx, stack.pythons)
     kernels = kernel_choice.kernels(ctx, request, chosen, interpreter.minor, found)
     compiles = isinstance(kernels, Cann) and request.target.kernel_folder in stack.operators
@@ -130,7 +130,7 @@ def make(ctx: Context, request: AscendRequest, found: Cann | None) -> AscendPlan
     return AscendPlan(
         request=request,
         plugin=chosen,
-        vllm=vllm_origin(ctx, request, stack),
+        vllm=vllm,
         patches=changes,
         python=interpreter,
         kernels=kernels,

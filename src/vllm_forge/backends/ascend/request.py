@@ -34,16 +34,26 @@ class AscendRequest:
     plugin_patches: tuple[Path, ...]
     local_version: str | None
     build_number: int | None
+    has_plugin_pulls: bool = False
+
+    @property
+    def patches_plugin(self) -> bool:
+        return bool(self.plugin_patches) or self.has_plugin_pulls
 
     @property
     def changes_plugin(self) -> bool:
-        return isinstance(self.plugin, str) or bool(self.plugin_patches)
+        return isinstance(self.plugin, str) or self.patches_plugin
 
 
 def from_settings(settings: Settings, host: Host) -> AscendRequest:
     target = schema.targets()[settings.target or ""]
     if (arch := settings.arch or host.arch) not in target.arches:
         raise invalid_choice(f"architecture for {target.name}", arch, target.arches)
+    if settings.vllm == "main" or "dev" in (settings.vllm or ""):
+        raise RequestError(
+            "The Ascend plugin is made for one release of vLLM, and not for a development version.",
+            f"For the newest plugin and its vLLM, use --plugin {settings.plugin_repository}@main",
+        )
     vllm = _release("vLLM", settings.vllm) if settings.vllm else None
     cann, _ = cann_option(settings)
     label = options.local_version(settings.local_version)
@@ -64,6 +74,7 @@ def from_settings(settings: Settings, host: Host) -> AscendRequest:
         plugin_patches=tuple(options.patch_files(settings.plugin_patch, "--plugin-patch")),
         local_version=label,
         build_number=settings.build_number,
+        has_plugin_pulls=bool(settings.plugin_pr),
     )
 
 

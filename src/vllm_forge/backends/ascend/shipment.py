@@ -14,7 +14,7 @@ from vllm_forge.envs import ccache, extras, python
 from vllm_forge.envs.own_wheels import OwnWheel
 from vllm_forge.errors import RequestError
 from vllm_forge.matrix import catalog, options
-from vllm_forge.sources import deps, listing
+from vllm_forge.sources import deps, listing, pulls
 
 
 def gather(ctx: Context, inputs: Inputs) -> Shipment:
@@ -57,9 +57,10 @@ def gather(ctx: Context, inputs: Inputs) -> Shipment:
         own=[OwnWheel.of(described.metadata), OwnWheel(plugin.NAME, chosen.stack.plugin)],
         conda=[catalog.python_lock(interpreter.minor, asked.arch), *filter(None, [caching])],
         archives=[origin.fetch(ctx).path for origin in origins if origin.archive]
+        + [path for origin in origins for path in pulls.files(ctx, origin)]
         + ([listing.fetch(ctx, plugin.NAME, wheel)] if wheel else []),
         deps=[dep for dep in wanted if not dep.path],
-        fixed_options={"vllm": chosen.stack.vllm}
+        fixed_options={"vllm": chosen.stack.vllm, **pulls.pinned(ctx)}
         | ({"plugin": chosen.stack.plugin} if isinstance(asked.plugin, Version) else {}),
         not_included=[
             f"CANN {chosen.stack.cann} with its ops package and NNAL, and the NPU's driver",

@@ -93,6 +93,14 @@ class CpuBackend(Backend):
     def job(self, ctx: Context) -> CpuJob:
         return CpuJob(ctx, request.from_settings(ctx.settings, ctx.host))
 
+    def options_of(self, record: Manifest) -> tuple[dict[str, object], list[str]]:
+        subindex = self.index_name(record).removesuffix(f"-{tuning.STOCK}").removesuffix("-nodnnl")
+        is_stock = self.index_name(record).endswith(tuning.STOCK)
+        ours = 1 + (subindex != "all") + (record.onednn == "none") + is_stock
+        options: dict[str, object] = {"isa": subindex, "onednn": record.onednn}
+        labels = (Version(record.version).local or "").split(".")[ours:]
+        return options | {"tuning": "off" if is_stock else "auto"}, labels
+
     def develop(self, ctx: Context) -> dict[str, Any]:
         from vllm_forge.backends.cpu.develop import task
 

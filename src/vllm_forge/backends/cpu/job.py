@@ -14,6 +14,7 @@ from vllm_forge.backends.cpu.compile import seen, source_changes
 from vllm_forge.backends.cpu.request import CpuRequest
 from vllm_forge.backends.protocol import Job, Sources
 from vllm_forge.context import Context
+from vllm_forge.envs import own_packages
 from vllm_forge.errors import BuildError, ForgeError
 from vllm_forge.matrix import catalog
 from vllm_forge.smoke import levels
@@ -27,7 +28,9 @@ class CpuJob(Job):
     def __init__(self, ctx: Context, request: CpuRequest) -> None:
         self._ctx, self._request = ctx, request
         self.plan = plan = planning.decide(ctx, request)
-        self.folder = ctx.settings.out / plan.target.name / plan.folder
+        self.folder = (
+            ctx.settings.out / plan.target.name / (plan.folder + own_packages.read(ctx).label)
+        )
         self.required = running.required(
             ctx, plan.target, self.plan.scope, plan.variants, plan.onednn != "none"
         )

@@ -37,6 +37,8 @@ class CpuPlan:
     needs_all_tuning: bool
     own_source: bool
     """Whether the user has changed the source in any way."""
+    commit: str | None = None
+    """As in the request."""
     misfits: Mapping[str, str] = field(default_factory=dict)
     """Our steps, apart from the tuning, that stand in for code which this source has changed."""
     patches: Sequence[Patch] = ()
@@ -107,6 +109,7 @@ def make(
         labels.append(ONEDNN_LABELS[onednn])
     if not (is_tuned or says_stock(request.local_version)):
         labels.append(tuning.STOCK)
+    labels += filter(None, [request.commit])
     labels += options.own_label(request.local_version, own_changes)
     held = request.release.targets[request.target.name].companions
     companions = (c for variant in request.variants for c in variant.companions if c.name in held)
@@ -123,6 +126,7 @@ def make(
         interpreter=Choice("conda", python, None),
         origin=released("vllm", request.release.source),
         needs_all_tuning=request.tuning == "on",
+        commit=request.commit,
         own_source=bool(request.source or request.patches),
     )
     return stock.with_tuning(Selection(wanted, {}))

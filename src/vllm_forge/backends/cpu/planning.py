@@ -8,11 +8,11 @@ from vllm_forge.backends.cpu import plan, release
 from vllm_forge.backends.cpu.checks import running
 from vllm_forge.backends.cpu.compile import tuning
 from vllm_forge.backends.cpu.plan import CpuPlan
-from vllm_forge.backends.cpu.request import CpuRequest
+from vllm_forge.backends.cpu.request import MAIN, CpuRequest
 from vllm_forge.context import Context
 from vllm_forge.envs import python
 from vllm_forge.errors import RequestError
-from vllm_forge.sources import deps, tree
+from vllm_forge.sources import deps, pulls, tree
 from vllm_forge.wheels.manifest import OneDnn
 
 
@@ -46,8 +46,10 @@ def _is_tuned(ctx: Context, request: CpuRequest) -> bool:
 def decide(ctx: Context, request: CpuRequest) -> CpuPlan:
     """For a listed release, nothing is downloaded or written here."""
     running.check_options(ctx, request.platform)
+    if request.commit == MAIN:
+        request = release.at_main(ctx, request)
     chosen, origin = release.identify(ctx, request)
-    request = replace(request, release=chosen)
+    request = replace(request, release=chosen, patches=pulls.before(ctx, origin, request.patches))
     patches = tree.series(request.patches, chosen.targets[request.target.name].patches)
     choice = python.choose(ctx, request.release.pythons)
     own = [patch for patch in patches if patch.origin == "user"]

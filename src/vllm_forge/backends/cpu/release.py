@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from dataclasses import replace
 from pathlib import Path
 
 from packaging.version import Version
@@ -13,7 +14,7 @@ from vllm_forge.backends.cpu.schema import CpuRelease, CpuTarget
 from vllm_forge.context import Context
 from vllm_forge.errors import RequestError
 from vllm_forge.matrix import catalog
-from vllm_forge.sources import listing, origin, tree
+from vllm_forge.sources import git, listing, origin, tree
 from vllm_forge.sources.origin import Origin
 
 _REQUIREMENTS = "requirements/cpu.txt"
@@ -35,6 +36,20 @@ def _companions(source: Path, target: CpuTarget) -> tuple[str, ...]:
     words = set(re.findall(rb"\w+", b" ".join(f.read_bytes() for f in files if f.is_file())))
     known = (each for variant in target.variants for each in variant.companions)
     return tuple(each.name for each in known if each.module.encode() in words)
+
+
+def at_main(ctx: Context, request: CpuRequest) -> CpuRequest:
+    """Upstream tags a release on a branch of its own, so the nearest tag would be too old."""
+    url = ctx.settings.vllm_repository
+    repository, commit = git.fetch(ctx, git.Address(url, "HEAD"))
+    tags = re.findall(r"(?m)^v(\d+)\.(\d+)\.\d+$", git.ask(repository, "tag").stdout)
+    major, minor = max(
+        [*((int(a), int(b)) for a, b in tags), Version(request.release.version).release[:2]]
+    )
+    count = int(git.ask(repository, "rev-list", "--count", commit).stdout)
+    version = Version(f"{major}.{minor + 1}.0.dev{count}")
+    ctx.chose("vllm", version, f"main is at {commit}")
+    return replace(request, vllm=version, source=f"{url}@{commit}", commit=f"g{commit[:9]}")
 
 
 def identify(ctx: Context, request: CpuRequest) -> tuple[CpuRelease, Origin]:

@@ -17,6 +17,7 @@ from vllm_forge.matrix.schema import Platform
 from vllm_forge.settings import Settings
 from vllm_forge.wheels.manifest import OneDnn
 
+MAIN = "main"
 _NAME_THE_VARIANT = "Name the variant of the machine that will run the wheel."
 
 
@@ -39,6 +40,8 @@ class CpuRequest:
     tuning: str = "auto"
     is_native: bool = False
     """Whether the variant was chosen by this host's CPU."""
+    commit: str | None = None
+    """For a development version, the label that names its commit. MAIN until that is known."""
 
 
 def from_settings(settings: Settings, host: Host) -> CpuRequest:
@@ -49,7 +52,7 @@ def from_settings(settings: Settings, host: Host) -> CpuRequest:
         *ONEDNN_LABELS.values(),
         *(v.label for t in schema.targets().values() for v in t.variants),
     }
-    vllm = _version(settings.vllm, target) if settings.vllm else None
+    vllm, commit = _version(settings, target)
     release = nearest_release(vllm, target) if vllm else schema.releases(target)[-1]
     if settings.python is not None and settings.python not in release.pythons:
         # The release of a source is not known yet, and an unlisted one only borrows this recipe.
@@ -61,6 +64,7 @@ def from_settings(settings: Settings, host: Host) -> CpuRequest:
         platform=for_glibc(target, settings.glibc),
         release=release,
         vllm=vllm,
+        commit=commit,
         source=settings.source,
         onednn=_onednn(settings.onednn, target, bool(deps)),
         deps=deps,
@@ -94,16 +98,32 @@ def for_glibc(target: CpuTarget, glibc: str | None) -> Platform:
     return usual
 
 
-def _version(text: str, target: CpuTarget) -> Version:
+def _version(settings: Settings, target: CpuTarget) -> tuple[Version | None, str | None]:
+    if settings.vllm == MAIN and settings.source:
+        raise RequestError("--vllm main is a source of its own.", "Leave out --vllm or --source.")
+    if settings.vllm in (None, MAIN):
+        return None, settings.vllm
     try:
-        return Version(Version(text).public)
+        version = Version(settings.vllm)
     except InvalidVersion as error:
-        raise RequestError(f"{text!r} is not a release number.", _choices(target)) from error
+        raise RequestError(
+            f"{settings.vllm!r} is not a release number.", _choices(target)
+        ) from error
+    named = (
+        re.search(r"\bg([0-9a-f]{7,40})\b", version.local or "") if version.is_devrelease else None
+    )
+    if version.is_devrelease and not settings.source:
+        source = f"{settings.vllm_repository}@{named[1] if named else 'COMMIT'}"
+        raise RequestError(
+            f"{version} is a development version, and no index has its source.",
+            f"For the newest commit, use --vllm main. For that version, add --source {source}",
+        )
+    return Version(version.public), named[0] if named else None
 
 
 def _choices(target: CpuTarget) -> str:
     listed = ", ".join(release.version for release in schema.releases(target))
-    return f"Choose from: {listed}; or any release from {recipe.load().oldest_release} on."
+    return f"Choose from: {listed}; any release from {recipe.load().oldest_release} on; or main."
 
 
 def nearest_release(version: Version, target: CpuTarget) -> CpuRelease:

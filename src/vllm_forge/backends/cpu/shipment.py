@@ -10,6 +10,7 @@ from vllm_forge.context import Context
 from vllm_forge.envs import ccache, python
 from vllm_forge.errors import invalid_choice
 from vllm_forge.matrix import catalog
+from vllm_forge.sources import pulls
 
 
 def gather(ctx: Context, inputs: Inputs) -> Shipment:
@@ -41,7 +42,12 @@ def gather(ctx: Context, inputs: Inputs) -> Shipment:
         own=[made.own],
         further_locks=[catalog.test_tools_lock().read_text(encoding="utf-8")],
         conda=conda,
-        archives=[fetched["vllm"].path] if plan.origin.archive else [],
+        archives=pulls.files(ctx, plan.origin)
+        + ([fetched["vllm"].path] if plan.origin.archive else []),
         deps=[dep for dep in plan.deps if not dep.path],
-        fixed_options={"vllm": plan.release.version, "onednn": plan.onednn},
+        fixed_options={
+            "vllm": "+".join(filter(None, [plan.release.version, plan.commit])),
+            "onednn": plan.onednn,
+            **pulls.pinned(ctx),
+        },
     )

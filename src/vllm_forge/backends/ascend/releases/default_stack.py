@@ -24,7 +24,7 @@ def _first_available(ctx: Context, fitting: list[Known]) -> Known | None:
 def _for_vllm(ctx: Context, request: AscendRequest, vllm: Version) -> Ascend | Version:
     if listed := next((s for s in schema.stacks() if Version(s.stack.vllm) == vllm), None):
         return listed
-    if request.plugin_patches:  # they may move a listed plugin to another vLLM
+    if request.patches_plugin:  # they may move a listed plugin to another vLLM
         return stacks.nearest(vllm.base_version)
     if found := _first_available(ctx, [e for e in stacks.known() if Version(e.vllm) == vllm]):
         ctx.chose("plugin", found.plugin, f"it is for vLLM {vllm}")
@@ -56,6 +56,6 @@ def pick(ctx: Context, request: AscendRequest, on_host: Cann | None = None) -> A
             if request.vllm
             else _for_cann(ctx, request, request.cann or found)
         )
-    if isinstance(chosen, Ascend) and not request.plugin_patches:
+    if isinstance(chosen, Ascend) and not request.patches_plugin:
         match(request, chosen.stack)
     return replace(request, plugin=chosen)

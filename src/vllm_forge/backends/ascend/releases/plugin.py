@@ -13,7 +13,7 @@ from vllm_forge.backends.ascend.schema import Ascend, Stack
 from vllm_forge.context import Context
 from vllm_forge.matrix import catalog
 from vllm_forge.matrix.schema import Archive, Pin, Release
-from vllm_forge.sources import tree
+from vllm_forge.sources import pulls, tree
 from vllm_forge.sources.origin import Origin, own, released
 from vllm_forge.sources.tree import Patch
 
@@ -47,7 +47,6 @@ def identify(ctx: Context, request: AscendRequest) -> Plugin:
     """Only a listed release without patches is known without its source."""
     asked, wheels = request.plugin, []
     assert asked is not None
-    changes = tree.series(request.plugin_patches, ())
     if isinstance(asked, str):
         origin = own(ctx, NAME, asked, "--plugin")
     else:
@@ -56,6 +55,7 @@ def identify(ctx: Context, request: AscendRequest) -> Plugin:
         else:
             source, wheels = published.release(ctx, str(asked))
         origin = released(NAME, source)
+    changes = tree.series(pulls.before(ctx, origin, request.plugin_patches), ())
     if isinstance(asked, Ascend) and not changes:
         return Plugin(origin, changes, asked.stack, asked.wheels, asked.deps, asked)
     source_tree = tree.prepare(ctx, origin.fetch(ctx), changes).path

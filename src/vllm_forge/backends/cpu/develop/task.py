@@ -19,6 +19,7 @@ from vllm_forge.envs import uv
 from vllm_forge.errors import HostError, RequestError
 from vllm_forge.installing import install_steps
 from vllm_forge.matrix import options
+from vllm_forge.settings import flag
 
 
 def _checkout(ctx: Context) -> Path:
@@ -72,6 +73,11 @@ def develop(ctx: Context) -> dict[str, Any]:
     if not (target := schema.target_for(ctx.host.arch)):
         raise HostError(f"We have no CPU target for {ctx.host.arch}.", "Use x86_64 or aarch64.")
     checkout, prefix = _checkout(ctx), ctx.settings.prefix
+    if name := next((n for n in ("pr", "with_", "constraint") if getattr(ctx.settings, n)), None):
+        raise RequestError(
+            f"Your settings have {flag(name)}, which `develop` does not apply.",
+            "Leave it out. Merge pull requests into your checkout, and install packages with pip.",
+        )
     _check_places(ctx, checkout)
     home, isa = prefix / hook.HOME, ctx.settings.isa or "native"
     fixed: dict[str, Any] = {
