@@ -3,6 +3,7 @@
 import json
 import shlex
 import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -94,3 +95,26 @@ def test_the_first_format_of_packages_json_opens():
     shutil.copy(Path(__file__).parent / "data/packages-1.json", packages.FILE_NAME)
     stored = packages.read(Path())
     assert (list(stored.pins), stored.extras) == (["six", "soxr"], {"audio": ("soxr",)})
+
+
+def test_the_rust_front_end_comes_from_upstreams_wheel_unless_it_would_hide_a_change(
+    small_result, install, server
+):
+    folder = small_result()
+    record = json.loads((folder / "manifest.json").read_text())
+    release, tag = record["vllm"], f"cp38-abi3-manylinux_2_28_{record['arch']}"
+    files = {"vllm/vllm-rs": "#!/bin/sh\necho rust\n", "vllm/cuda.py": ""}
+    server.offer("simple", "vllm", make_wheel(Path(), "vllm", release, files, tag=tag))
+    (source := Path(f"vllm-{release}.tar.gz")).touch()
+    server.offer("simple", "vllm", source)
+    record["inputs"]["source"]["file"] = source.name
+    patch = {"name": "mine", "origin": "user", "sha256": ""}
+    (folder / "manifest.json").write_text(json.dumps(record | {"patches": [patch]}))
+    assert "you may have changed" in install(folder, "--extra", "rust-frontend", code=2)
+    (folder / "manifest.json").write_text(json.dumps(record | {"patches": []}))
+    install(folder, "--extra", "rust-frontend")
+    (SITE / "vllm/vllm-rs").unlink()
+    install(folder)
+    assert subprocess.check_output([SITE / "vllm/vllm-rs"]) == b"rust\n"
+    assert not (SITE / "vllm/cuda.py").exists()
+    assert "taken from vllm-" in next(SITE.glob("vllm_rs_prebuilt*/METADATA")).read_text()

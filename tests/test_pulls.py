@@ -6,12 +6,14 @@ from pathlib import Path
 
 import pytest
 from packaging.version import Version
-from support import tiny_vllm
+from support import cann, tiny_vllm
 from support.sources import FILES, content
 from support.upstream import Upstream, replacing
 
 from vllm_forge.errors import BuildError, DownloadError, RequestError
 from vllm_forge.sources import origin, pulls, tree
+from vllm_forge.store.cache import BundleFiles
+from vllm_forge.store.digest import file_sha256
 
 A = "vllm/a.py"
 LINES = "".join(f"line {number}.\n" for number in range(30))
@@ -160,8 +162,6 @@ def test_main_sorts_between_releases_and_names_its_commit(forge, tmp_path, monke
 def test_ascend_plans_with_a_pull_request_of_the_plugin(
     forge, plugin_source, ascend_cache, tmp_path, monkeypatch
 ):
-    from support import cann
-
     upstream = Upstream(shutil.copytree(plugin_source("0.23.0"), tmp_path / "plugin"), "0.23.0")
     upstream.pull_request(5, {"vllm_ascend/utils.py": lambda text: f"{text}MINE = 1\n"})
     monkeypatch.setenv("VLLM_FORGE_PLUGIN_REPOSITORY", str(upstream.folder))
@@ -172,3 +172,16 @@ def test_ascend_plans_with_a_pull_request_of_the_plugin(
     assert "have to be compiled" in forge("plan", *words, "--kernels", "prebuilt").stderr
     context = Path(json.loads(forge("containerfile", *words).stdout)["path"])
     assert "+MINE = 1" in next(context.glob("inputs/*/pr-5-*")).read_text()
+
+
+def test_a_bundle_has_the_change_only_for_its_own_source(upstream, context, tmp_path):
+    head, url = upstream.pull_request(1, edit(20)), upstream.folder.as_uri()
+    online = context(pr=[1], vllm_repository=url)
+    release, later = (origin.own(online, "vllm", f"{url}@{ref}", "") for ref in ("v0.35.0", "main"))
+    (file,) = pulls.files(online, release)
+    assert pulls.pinned(online) == {"pr": [f"1@{head}"]}
+    ctx = context(pr=[1], cache=tmp_path / "elsewhere", vllm_repository="absent")
+    ctx.store.bundle = BundleFiles(file.parent, {file.name: file_sha256(file)}, "")
+    assert pulls.files(ctx, release) == [file]
+    with pytest.raises(DownloadError, match="does not hold pull request 1"):
+        pulls.files(ctx, later)

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 import tomli
-from conftest import ROOT
+from conftest import REAL_RESULT, ROOT
+from support.wheels import repack
 from test_compile_cache import free_port
 
 pytestmark = [pytest.mark.result, pytest.mark.usefixtures("users_cache")]
@@ -123,3 +124,15 @@ def test_code_that_was_compiled_for_other_vectors_is_not_used(python):
     first, other, again = map(run, ("default", "avx2", "default"))
     assert [first[0], other[0], again[0]] == ["0", "0", "1"]
     assert first[1] == again[1] != other[1]
+
+
+def test_compare_finds_changed_numbers(forge_process):
+    def edit(files):
+        name = "vllm/model_executor/layers/logits_processor.py"
+        files[name] = files[name].replace(b"self.scale = scale", b"self.scale = 1.01 * scale")
+
+    other = repack(next(REAL_RESULT.glob("vllm-*.whl")), Path(), edit)
+    words = ("--model", "HuggingFaceTB/SmolLM2-135M-Instruct", "--fail-on", "answers", "--json")
+    done = forge_process("compare", REAL_RESULT, other, *words)
+    found = json.loads(done.stdout)
+    assert (done.returncode, found["answers"]["changed"], len(found["speed"])) == (6, True, 3)

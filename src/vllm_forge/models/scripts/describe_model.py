@@ -62,6 +62,14 @@ def is_certain(error: Exception) -> bool:
     return is_deliberate and not is_our_doing and bool(current_platform.is_cpu())
 
 
+def refusal(config: Any, error: Exception) -> str:
+    settings = config and config.model_config
+    if isinstance(error, Refusal) or not (settings and settings.using_transformers_backend()):
+        return reason(error)
+    names = " or ".join(settings.architectures)
+    return f"it has no code for {names}, and cannot use that of transformers ({reason(error)})"
+
+
 def parse(words: list[str]) -> Any:
     def refuse(_: Any, message: str) -> None:
         raise Refusal(message)
@@ -79,10 +87,7 @@ def refuse_masked(settings: Any) -> None:
     config = settings.hf_config
     generates = getattr(config, "is_decoder", False) or settings.is_encoder_decoder
     if settings.runner_type == "generate" and config.model_type in MASKED and not generates:
-        raise Refusal(
-            "it is a masked model, which fills gaps in a text and cannot generate. For embeddings, "
-            "use a model that was trained for them"
-        )
+        raise Refusal("it is a masked model, which fills gaps in a text and cannot generate")
 
 
 def configure(options: Any, **changes: Any) -> Any:
@@ -237,6 +242,7 @@ def describe(words: list[str]) -> dict[str, Any]:
     whole = {f"{name}_parallel_size": 1 for name in ("tensor", "pipeline", "data")}
     whole |= dict.fromkeys(("max_model_len", "speculative_config"))  # type: ignore[arg-type]
     plain = {"quantization": None, "hf_overrides": unquantised} if is_quantised else {}
+    config = None
     try:
         config = configure(options, **whole, **plain)
         answer["layout"] = layout(config, model := build(config))
@@ -245,7 +251,7 @@ def describe(words: list[str]) -> dict[str, Any]:
     except Exception as error:
         answer["unknown"] = reason(error)
         if is_certain(error) and (isinstance(error, Refusal) or not is_quantised):
-            answer.setdefault("refusal", reason(error))
+            answer.setdefault("refusal", refusal(config, error))
     if is_quantised and answer.keys() == {"layout"}:
         try:
             config = configure(options, **whole)
