@@ -3,6 +3,7 @@
 import json
 import os
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from hypothesis import given
@@ -16,8 +17,11 @@ from test_fit import GIB, fitted
 from vllm_forge.backends.ascend import schema
 from vllm_forge.backends.ascend.host import hardware
 from vllm_forge.backends.ascend.releases import claims
+from vllm_forge.host.numa import Node
 from vllm_forge.models import support
 from vllm_forge.models.config import Section
+from vllm_forge.models.placement import Placement
+from vllm_forge.publishing import index_contents, pages
 from vllm_forge.wheels.manifest import Manifest
 
 LONG = LLAMA_8B | {"max_position_embeddings": 131072}
@@ -44,9 +48,11 @@ def test_memory_that_is_in_use_is_not_free(cards, fit, context, monkeypatch):
     assert (fit(LONG)["fits"], round(fit(LONG)["free_bytes"] / GIB, 1)) == (False, 9.2)
     cards("910B3", "0 / 0  56152/ 65536", "0 / 0  30000/ 65536", "0 / 0  3419/ 65536")
     assert [node["number"] for node in fit(LONG)["nodes"]] == [2]
+    assert hardware.show_only(Placement([Node(0, (), 1)])) == {}
     monkeypatch.setenv(hardware.VISIBLE, "0,1")
     found = fitted(LONG, hardware.machine(context(), None))
     assert [node.number for node in found.placement.nodes] == [1]
+    assert hardware.show_only(found.placement) == {hardware.VISIBLE: "1"}
     assert 0.5 < found.device_share < 1 - 30000 / 65536
 
 
@@ -114,3 +120,13 @@ def test_a_table_is_read_after_any_text(before, name, ending):
     ]
     *_, row = claims.rows(ending.join(lines))
     assert (row["Model"], row["Hardware"]) == (name, "A2")
+
+
+def test_the_index_page_shows_them_as_the_plugins_claim(tmp_path):
+    stored = json.loads((Path(__file__).parent / "data/manifest-1-ascend.json").read_text())
+    said = {"formats": ["ascend"], "dtypes": ["float16"], "models": {"<A>": "supported"}}
+    record = Manifest.model_validate(stored | {"plugin": stored["plugin"] | {"claims": said}})
+    with mock.patch.object(pages, "_for_installers"):
+        pages.write_all(tmp_path, [index_contents.Entry(record, tmp_path)], None)
+    page = (tmp_path / "index.html").read_text()
+    assert ("the plugin's own claim" in page, "supported</th><td>&lt;A&gt;" in page) == (True, True)

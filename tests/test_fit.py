@@ -14,7 +14,7 @@ from support.models import ARCHITECTURES, AWQ, CONFIGS, LLAMA_8B
 
 from vllm_forge.errors import RequestError
 from vllm_forge.host.numa import Node
-from vllm_forge.models import formats, layouts, support
+from vllm_forge.models import formats, hubs, layouts, support
 from vllm_forge.models.config import BYTES, Section, UnknownShape
 from vllm_forge.models.fit import Overrides, choose
 from vllm_forge.models.machine import Machine
@@ -293,3 +293,22 @@ def test_a_model_that_cannot_run_needs_no_sizes(verdict, forge):
     assert found.keys() == verdict(SMOL | {"quantize": "w8a8"}).keys()
     assert (found["runs"], found["fits"]) == (False, None)
     assert forge("fit", "model").stdout.splitlines()[-1].startswith("It does not run.")
+
+
+def test_the_advice_for_a_gated_model_gets_the_token_to_the_hub(forge, tmp_path, monkeypatch):
+    class Gated(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            tokens.append(self.headers["Authorization"])
+            self.send_response(401)
+            self.send_header("X-Error-Code", "GatedRepo")
+            self.end_headers()
+
+    tokens = []
+    with Server(tmp_path / "hub", Gated) as hub:
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hf"))
+        monkeypatch.setenv("HF_TOKEN", "hf_mine")
+        monkeypatch.setenv("VLLM_FORGE_MODEL_ENDPOINT", hub.url)
+        assert "mirror" not in forge("fit", "a/b").stderr
+        monkeypatch.setattr(hubs, "mirrors", lambda: {"tuna": {"model_endpoint": hub.url}})
+        assert "leave out the mirror" in forge("fit", "a/b").stderr
+    assert tokens == ["Bearer hf_mine", None]

@@ -185,3 +185,25 @@ def test_a_bundle_has_the_change_only_for_its_own_source(upstream, context, tmp_
     assert pulls.files(ctx, release) == [file]
     with pytest.raises(DownloadError, match="does not hold pull request 1"):
         pulls.files(ctx, later)
+
+
+@pytest.mark.toolchain
+@pytest.mark.usefixtures("tiny_index")
+def test_main_builds_and_is_built_again_after_it_has_moved(
+    forge, warm_cache, tmp_path, monkeypatch
+):
+    upstream = Upstream(tiny_vllm.fork(tmp_path / "upstream"), "0.35.0")
+    monkeypatch.setenv("VLLM_FORGE_VLLM_REPOSITORY", str(upstream.folder))
+    monkeypatch.setenv("VLLM_FORGE_CACHE", str(warm_cache))
+    words = (
+        "--target=cpu-x86",
+        "--isa=avx2",
+        "--tuning=off",
+        "--local-version=acme.3",
+        "--glibc=2.28",
+    )
+    done = forge("build", *words, "--vllm=main", "--smoke=audit", "--json")
+    assert done.returncode == 0, done.stderr
+    upstream.commit({"vllm/later.py": ""})
+    again = forge("rebuild", json.loads(done.stdout)["path"])
+    assert "has the same bytes" in again.stdout, again.stderr

@@ -24,45 +24,47 @@ from vllm_forge.wheels.manifest import Manifest
 
 _FROM_ELSEWHERE = ("downloads", "uv", "conda", "venvs", "torch", "deps", "repositories", "answers")
 """The parts of the cache that hold nothing that we compiled. Only these are used again."""
+_RELEASE = re.compile(r"vllm(_ascend)?-\d[\w.]*\.tar\.gz")
 _PROJECTS = {
     "vllm": ("source", "patch", "pr"),
     "vllm-ascend": ("plugin", "plugin_patch", "plugin_pr"),
 }
 
 
-def _inputs(ctx: Context, record: Manifest, asked: dict[str, Any]) -> Iterator[str]:
-    """Add the sources and the patches to `asked`, and yield those that are lacking."""
-    for project, (source, patch, pr) in _PROJECTS.items():
-        file, text = record.inputs.get(source), getattr(ctx.settings, source)
-        if (
-            file
-            and (found := re.fullmatch(r"[^@]+@([0-9a-f]{40})", file.file))
-            and "+g" in asked["vllm"]
-        ):
-            text = text or f"{ctx.settings.vllm_repository}@{found[1]}"
-        if (file and not re.fullmatch(r"vllm(_ascend)?-\d[\w.]*\.tar\.gz", file.file)) or text:
-            asked[source] = text
-            if file and not (
-                text and origin.own(ctx, project, text, flag(source)).sha256 == file.sha256
-            ):
-                state = record.git if source == "source" else record.plugin and record.plugin.git
-                commit = (
-                    f", at commit {state.commit}{'' if state.clean else ' with changes'}"
-                    if state
-                    else ""
-                )
-                yield f"{flag(source)}: {file.file}{commit} (sha256 {file.sha256})"
-        given = {
-            patches.read(path, "user").sha256: path
-            for path in options.patch_files(getattr(ctx.settings, patch))
-        }
-        own = [each for each in record.patches if (each.origin, each.project) == ("user", project)]
-        pulled = [each for each in own if each.commit and each.sha256 not in given]
-        asked[pr] = [f"{each.pull_request}@{each.commit}" for each in pulled]
-        asked[patch] = [given[each.sha256] for each in own if each.sha256 in given]
-        for each in own:
-            if each not in pulled and each.sha256 not in given:
-                yield f"{flag(patch)}: {each.name} (sha256 of its changes {each.sha256})"
+def _source(ctx: Context, record: Manifest, project: str, asked: dict[str, Any]) -> Iterator[str]:
+    """Add it to `asked` if it is no release. Yields what is lacking."""
+    option = _PROJECTS[project][0]
+    file, text = record.inputs.get(option), getattr(ctx.settings, option) or asked.get(option)
+    if not file or (_RELEASE.fullmatch(file.file) and not getattr(ctx.settings, option)):
+        return
+    asked[option], given = text, text and not re.fullmatch(r"[0-9][\w.]*", text)
+    if not (given and origin.own(ctx, project, text, flag(option)).sha256 == file.sha256):
+        state = record.git if project == "vllm" else record.plugin and record.plugin.git
+        commit = f", at commit {state.commit}" if state else ""
+        yield f"{flag(option)}: {file.file}{commit} (sha256 {file.sha256})"
+
+
+def _patches(ctx: Context, record: Manifest, project: str, asked: dict[str, Any]) -> Iterator[str]:
+    """As `_source`. They keep the order that they had."""
+    _, option, pulls = _PROJECTS[project]
+    paths = options.patch_files(getattr(ctx.settings, option))
+    given = {patches.read(path, "user").sha256: path for path in paths}
+    asked[option], asked[pulls] = [], []
+    for each in record.patches:
+        if (each.origin, each.project) != ("user", project):
+            continue
+        if each.sha256 in given:
+            asked[option].append(given[each.sha256])
+        elif each.commit:
+            asked[pulls].append(f"{each.pull_request}@{each.commit}")
+        else:
+            yield f"{flag(option)}: {each.name} (sha256 of its changes {each.sha256})"
+
+
+def _lacking(ctx: Context, record: Manifest, asked: dict[str, Any]) -> Iterator[str]:
+    for project in _PROJECTS:
+        yield from _source(ctx, record, project, asked)
+        yield from _patches(ctx, record, project, asked)
     supplied = {text.partition("=")[0] for text in ctx.settings.dep}
     for dep in record.deps:
         if not (dep.commit or record.plugin or dep.name in supplied):
@@ -71,31 +73,21 @@ def _inputs(ctx: Context, record: Manifest, asked: dict[str, Any]) -> Iterator[s
 
 def _settings(ctx: Context, artifact: Artifact, record: Manifest, cache: Path) -> Settings:
     """Of the user's own options, only those of `rebuild` count."""
-    own, labels = backends.for_result(record).options_of(record)
-    commit = (
-        labels.pop(0)
-        if labels
-        and Version(record.vllm).is_devrelease
-        and re.fullmatch(r"g[0-9a-f]{7,40}", labels[0])
-        else None
-    )
-    label = ".".join(labels)
-    asked: dict[str, Any] = {
-        "target": record.target,
-        "vllm": "+".join(filter(None, [record.vllm, commit])),
-        "python": record.requires.python,
-        "glibc": record.requires.lock_glibc,
-        "build_number": record.build_number,
-        "local_version": None if re.fullmatch(r"(p[0-9a-f]{8})?", label) else label,
-        **own,
-    }
+    asked, labels = backends.for_result(record).options_of(record)
+    asked |= {"target": record.target, "vllm": record.vllm, "python": record.requires.python}
+    if Version(record.vllm).is_devrelease and re.match(r"g[0-9a-f]{7}", "".join(labels[:1])):
+        asked["vllm"] = f"{record.vllm}+{labels.pop(0)}"
+        asked["source"] = record.git and f"{ctx.settings.vllm_repository}@{record.git.commit}"
+    if not re.fullmatch(r"(p[0-9a-f]{8})?", label := ".".join(labels)):
+        asked["local_version"] = label
+    asked["build_number"] = record.build_number
     if added := record.own_packages:
         asked["with_"] = [*added.requirements, *map(str, artifact.private_wheels)]
         (file := cache / "constraints.txt").write_text("\n".join(added.constraints), "utf-8")
         asked["constraint"] = [str(file)]
     if record.torch.flavour == "cuda":
         asked["torch_index"] = "none"
-    if lacking := list(_inputs(ctx, record, asked)):
+    if lacking := list(_lacking(ctx, record, asked)):
         raise RequestError(
             "\n".join(["This result was built from inputs that were not given.", *lacking]),
             "Get them from the person who built it, and name them with those options.",

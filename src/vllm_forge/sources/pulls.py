@@ -215,7 +215,7 @@ def files(ctx: Context, origin: Origin) -> list[Path]:
 
 def pinned(ctx: Context) -> dict[str, list[str]]:
     """The options that name the commits which this run has taken."""
-    taken = [(*choice.split(" "), head) for choice, head in ctx.choices.items() if " " in choice]
+    taken = [(*choice.split(" "), head) for choice, head in ctx.choices.items() if "pr " in choice]
     options = {o: [f"{n}@{head}" for of, n, head in taken if of == o] for o, _ in _OPTIONS.values()}
     return {option: values for option, values in options.items() if values}
 

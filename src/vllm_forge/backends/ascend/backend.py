@@ -90,6 +90,8 @@ class AscendBackend(Backend):
             "kernels": record.plugin.kernels,
             "plugin": plugin,
         }
+        if record.plugin.kernels == "prebuilt":  # a compile follows the glibc of its host
+            options["glibc"] = record.requires.lock_glibc
         return options, labels.split(".")[1:]
 
     def plan_rows(self, plan: dict[str, Any]) -> Rows:
@@ -113,9 +115,7 @@ class AscendBackend(Backend):
                 f"{venv.root} holds a GCC whose libraries do not load beside torch-npu.",
                 "Run `install` again with its result, which takes that compiler off PATH.",
             )
-        if placed:  # vLLM takes the first that it sees, in use or not
-            env = env | {hardware.VISIBLE: ",".join(str(node.number) for node in placed.nodes)}
-        return cann.environment(found, env)
+        return cann.environment(found, env | hardware.show_only(placed))
 
     def host_compiler(self, record: Manifest) -> Path | None:
         return launcher.compiler() if record.requires.cxx_compiler else None

@@ -99,7 +99,10 @@ class CpuBackend(Backend):
         ours = 1 + (subindex != "all") + (record.onednn == "none") + is_stock
         options: dict[str, object] = {"isa": subindex, "onednn": record.onednn}
         labels = (Version(record.version).local or "").split(".")[ours:]
-        return options | {"tuning": "off" if is_stock else "auto"}, labels
+        return options | {
+            "tuning": "off" if is_stock else "auto",
+            "glibc": record.requires.lock_glibc,
+        }, labels
 
     def develop(self, ctx: Context) -> dict[str, Any]:
         from vllm_forge.backends.cpu.develop import task

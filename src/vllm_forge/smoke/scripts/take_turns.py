@@ -12,7 +12,7 @@ from forge_report import MARK, arguments
 PROMPTS = (
     "The capital of France is",
     "def fibonacci(n):",
-    "Once upon a time, there was a small village by the sea. Every morning, the fishermen " * 12,
+    "Once upon a time, there was a small village by the sea. Every morning, the fishermen " * 5,
     "1, 1, 2, 3, 5, 8, 13,",
 )
 SHAPES = {"prefill": (1, 256, 1), "one stream": (1, 2, 16), "16 streams": (16, 2, 8)}

@@ -23,6 +23,7 @@ from vllm_forge.host import numa
 from vllm_forge.host.numa import Node
 from vllm_forge.host.resources import MIB
 from vllm_forge.models.machine import Machine
+from vllm_forge.models.placement import Placement
 from vllm_forge.wheels.manifest import Ability, Claims, Dtype, Manifest
 
 OTHER_HARDWARE = "Use a CPU target, or another NPU."
@@ -91,6 +92,17 @@ def check_hardware(ctx: Context, record: Manifest) -> None:
         )
 
 
+def _visible(count: int) -> Sequence[int]:
+    return numa.parse_list(os.environ.get(VISIBLE, "")) or range(count)
+
+
+def show_only(placed: Placement | None) -> dict[str, str]:
+    """vLLM takes the first chips that it sees, even if another program uses them."""
+    chosen = [node.number for node in placed.nodes] if placed else []
+    is_usual = chosen == list(_visible(len(chosen))[: len(chosen)])
+    return {} if is_usual else {VISIBLE: ",".join(map(str, chosen))}
+
+
 def _stack(ctx: Context, target: AscendTarget) -> Stack:
     """With nothing installed, the listed one that is nearest to what `doctor` advises."""
     found = cann.find(ctx.host.arch, cann_option(ctx.settings)[1])
@@ -103,11 +115,10 @@ def machine(ctx: Context, installed: Manifest | None) -> Machine | None:
     chips = [chip for chip in npus.probe() if target_of(chip)]
     if not (chips and (target := target_of(chips[0]))):
         return None
-    visible = numa.parse_list(os.environ.get(VISIBLE, "")) or range(len(chips))
     nodes = [
         Node(number, (), max(0, chip.memory_mib - chip.used_mib) * MIB)
         for number, chip in enumerate(chips)
-        if number in visible
+        if number in _visible(len(chips))
     ]
     if not nodes:
         raise HostError(
