@@ -49,7 +49,7 @@ def test_an_extra_is_locked_on_top_of_the_lock_and_stays(result, small_result, i
 
 @pytest.mark.parametrize("name", ["flashinfer", "adio"])
 def test_an_extra_that_does_not_suit_names_those_that_do(result, install, name):
-    assert "Choose from: audio, triton." in install(result, "--extra", name, code=2)
+    assert "Choose from: audio, rust-frontend, triton." in install(result, "--extra", name, code=2)
     assert not PREFIX.exists()
 
 
