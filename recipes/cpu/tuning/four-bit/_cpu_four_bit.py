@@ -7,14 +7,14 @@ from functools import cache
 from typing import Any
 
 import torch
-from vllm import _cpu_variant
+from vllm import _cpu_variant, envs
 
 IS_USED = "four-bit" in _cpu_variant.TUNING
 _PANEL = 32
 """As in linear_4bit.h, which describes the layout."""
 
 
-def _shape(x: Any, weight: Any, scales: Any, zeros: Any, bias: Any, outputs: int) -> Any:
+def _shape(x: Any, weight: Any, scales: Any, zeros: Any, bias: Any, outputs: int, _: bool) -> Any:
     return x.new_empty((*x.shape[:-1], outputs))
 
 
@@ -42,10 +42,12 @@ def prepare(kernel: Any, layer: Any) -> None:
         zeros += (words.unsqueeze(-1) >> torch.arange(0, 32, 4) & 15).flatten(1)
     weight.data = _panels(weight.data)
     scales.data = _panels(scales.data.to(config.act_type))
+    layer.four_bit_rounds = envs.VLLM_CPU_INT4_W4A8
     layer.four_bit_zeros = _panels(zeros.to(config.act_type))
 
 
 def multiply(kernel: Any, layer: Any, x: Any, bias: Any) -> Any:
     weight, scales = getattr(layer, kernel.w_q_name), getattr(layer, kernel.w_s_name)
     outputs = kernel.config.partition_weight_shape[1]
-    return torch.ops._C.linear_4bit(x, weight, scales, layer.four_bit_zeros, bias, outputs)
+    zeros, rounds = layer.four_bit_zeros, layer.four_bit_rounds
+    return torch.ops._C.linear_4bit(x, weight, scales, zeros, bias, outputs, rounds)

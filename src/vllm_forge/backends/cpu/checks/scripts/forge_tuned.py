@@ -1,7 +1,8 @@
 """The kernels that --tuning adds, on seeded shapes that are no multiple of any tile."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -48,18 +49,45 @@ def _panels(matrix: Any) -> Any:
     return torch.stack(padded.split(PANEL, dim=1))
 
 
+def _in_bytes(x: Any) -> Any:
+    """Like `x`, but each block of 32 is whole bytes times one scale, so rounding changes nothing."""
+    blocks = (x.double() * 60).round().clamp(-127, 127).unflatten(1, (-1, 32))
+    blocks[..., 5], blocks[0, 0], blocks[-1, -1] = -127, 127, 0  # the largest sum, and no scale
+    return (blocks * 2.0 ** torch.randint(-9, -3, (*blocks.shape[:2], 1))).flatten(1).to(x.dtype)
+
+
 def four_bit(dtype: Any) -> None:
     for tokens, least, outputs in _shapes() if dtype in ROUNDED_ONCE else ():
-        group = (8, 24, 32, 128)[tokens % 4]
-        groups = -(-least // group)
-        x, bias = _inputs(tokens, groups * group, outputs, dtype)
-        values = torch.randint(16, (groups * group, outputs))
-        zeros = torch.randint(16, (groups, outputs)).to(dtype)
-        scales = (torch.rand(groups, outputs) / 4 + 0.01).to(dtype)
-        words = (values.unflatten(0, (-1, 8)) << torch.arange(0, 32, 4)[:, None]).sum(1).int()
-        got = torch.ops._C.linear_4bit(x, *map(_panels, (words, scales, zeros)), bias, outputs)
-        weight = (values.view(groups, group, -1) - zeros[:, None].double()) * scales[:, None]
-        _compare("linear_4bit", got, x, weight.flatten(0, 1), bias)
+        for group in (8 + 16 * (tokens % 2), 32, 128):
+            groups = -(-least // group)
+            x, bias = _inputs(tokens, groups * group, outputs, dtype)
+            values = torch.randint(16, (groups * group, outputs))
+            values[:32, 0] = 15
+            zeros = torch.randint(16, (groups, outputs)).to(dtype)
+            scales = (torch.rand(groups, outputs) / 4 + 0.01).to(dtype)
+            words = (values.unflatten(0, (-1, 8)) << torch.arange(0, 32, 4)[:, None]).sum(1).int()
+            stored = {"weight": _panels(words), "scales": _panels(scales), "zeros": _panels(zeros)}
+            multiply = partial(call, "linear_4bit", **stored, bias=bias, outputs=outputs)
+            weight = (values.view(groups, group, -1) - zeros[:, None].double()) * scales[:, None]
+            weight = weight.flatten(0, 1)
+            _compare("linear_4bit", multiply(x=x, rounds_inputs=False), x, weight, bias)
+            if group % 32 == 0:
+                _rounded(partial(multiply, rounds_inputs=True), x, weight, bias)
+
+
+def _rounded(multiply: Callable[..., Any], x: Any, weight: Any, bias: Any) -> None:
+    whole = _in_bytes(x)
+    _compare("linear_4bit with bytes", multiply(x=whole), whole, weight, bias)
+    got = multiply(x=x)
+    if got.numel() > 999:
+        wanted = x.double() @ weight.double() + (0 if bias is None else bias.double())
+        if not (got - wanted).norm() < 0.008 * wanted.norm():  # rounding gives about 0.0055
+            raise Mismatch("linear_4bit does not round its inputs to the nearest byte")
+    if not torch.equal(got[-1], multiply(x=x[-1])):
+        raise Mismatch("linear_4bit gives a token another result when it comes alone")
+    whole[0, 1] = math.nan
+    if not multiply(x=whole)[0].isnan().all():
+        raise Mismatch("linear_4bit hides a NaN among its inputs")
 
 
 def _through_experts(x: Any, up: Any, down: Any, shares: Any) -> tuple[Any, Any]:
