@@ -37,8 +37,11 @@ def _source(ctx: Context, record: Manifest, project: str, asked: dict[str, Any])
     file, text = record.inputs.get(option), getattr(ctx.settings, option) or asked.get(option)
     if not file or (_RELEASE.fullmatch(file.file) and not getattr(ctx.settings, option)):
         return
-    asked[option], given = text, text and not re.fullmatch(r"[0-9][\w.]*", text)
-    if not (given and origin.own(ctx, project, text, flag(option)).sha256 == file.sha256):
+    asked[option] = text
+    is_source = text and not re.fullmatch(r"[0-9][\w.]*", text)  # --plugin also takes a version
+    if not (
+        text and is_source and origin.own(ctx, project, text, flag(option)).sha256 == file.sha256
+    ):
         state = record.git if project == "vllm" else record.plugin and record.plugin.git
         commit = f", at commit {state.commit}" if state else ""
         yield f"{flag(option)}: {file.file}{commit} (sha256 {file.sha256})"
