@@ -50,7 +50,7 @@ def _panels(matrix: Any) -> Any:
 
 
 def _in_bytes(x: Any) -> Any:
-    """Like `x`, but each block of 32 is whole bytes times one scale, so rounding changes nothing."""
+    """Like `x`, but each block of 32 is bytes times one scale, so rounding changes nothing."""
     blocks = (x.double() * 60).round().clamp(-127, 127).unflatten(1, (-1, 32))
     blocks[..., 5], blocks[0, 0], blocks[-1, -1] = -127, 127, 0  # the largest sum, and no scale
     return (blocks * 2.0 ** torch.randint(-9, -3, (*blocks.shape[:2], 1))).flatten(1).to(x.dtype)
