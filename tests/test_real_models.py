@@ -68,7 +68,7 @@ def test_each_of_our_corrections_is_needed_and_a_wrong_no_is_found(level, monkey
     models = "vllm/model_executor"
     undone = {
         f"{models}/layers/rotary_embedding/base.py": (b"if query.dim() > 2 or", b"if False and"),
-        f"{models}/models/lfm2_moe.py": (b"not config.tie_word_embeddings", b"False"),
+        f"{models}/models/lfm2_moe.py": (b"if config.tie_word_embeddings else", b"if True else"),
         "vllm/_cpu_int8.py": (b"if _overflows():", b"if False:"),
     }
     names = ["deepseek", "lfm2", "lfm2-moe-untied", "w8a8"]
