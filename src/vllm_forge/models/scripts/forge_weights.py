@@ -31,6 +31,8 @@ class Copies(TorchDispatchMode):  # type: ignore[misc]
     def __torch_dispatch__(self, operator: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         if operator is torch.ops.aten.copy_.default:
             self.made[args[0].untyped_storage()][args[0].storage_offset()] += args[0].numel()
+            if args[1].is_meta:  # models from transformers have some parameters in real memory
+                return args[0]
         return operator(*args, **(kwargs or {}))
 
     def skipped_an_expert(self, parameter: Any) -> bool:
