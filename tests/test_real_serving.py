@@ -88,7 +88,7 @@ def open_routes(address):
             return session.request(method, address + path, headers=headers, timeout=60).status_code
 
         assert status("GET", "/socket", upgrade) == 401
-        assert status("OPTIONS", "/invocations", preflight) == 200
+        assert status("OPTIONS", "/invocations", preflight) in (200, 400)  # vLLM judges the origin
         assert status("GET", "/metrics", {"Authorization": "Bearer s3cret"}) == 200
         assert status("GET", "/metrics", {"Authorization": "Bearer other"}) == 401
         more = {("POST", "/later"), ("OPTIONS", "/metrics")}
