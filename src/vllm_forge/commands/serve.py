@@ -66,7 +66,8 @@ def _stopped(child: process.Child, what: str) -> HostError:
 
 def _stopped_by_itself(child: process.Child) -> HostError:
     died = next(filter(None, map(_DIED.search, child.lines)), None)
-    if died and not diagnose.first_error(child.lines).rule:
+    rule = diagnose.first_error(child.lines).rule
+    if died and not (rule and rule.level == "cause"):
         return HostError(
             f"vLLM stopped, because one of its processes died.\n{died[0]}",
             "If the system killed it for lack of memory, `dmesg` or the container's status says "
