@@ -131,7 +131,8 @@ def test_a_library_that_does_not_load(smoke):
 
 
 def test_a_wheel_that_loads_no_kernels(smoke):
-    lazy = {"vllm/platforms/cpu.py": (b"return load()", b"return None")}
+    start = b"def import_kernels(cls) -> None:"
+    lazy = {"vllm/platforms/cpu.py": (start, start + b"\n        return")}
     code, found = smoke("--smoke", "kernels", replace=lazy)
     assert (code, list(found["failed"])) == (6, ["kernels.selection"])
 
