@@ -198,11 +198,11 @@ def served_environment(ctx):
 
 
 @pytest.mark.parametrize("variable", ["HF_ENDPOINT", "VLLM_FORGE_MODEL_ENDPOINT"])
-def test_xet_does_not_go_around_a_model_mirror(forge, context, hub, monkeypatch, variable):
+def test_xet_does_not_go_around_a_model_mirror(forge_process, context, hub, monkeypatch, variable):
     monkeypatch.delenv("HF_ENDPOINT")
     assert "HF_HUB_DISABLE_XET" not in served_environment(context())[1]
     monkeypatch.setenv(variable, hub.url)
-    done = forge("fit", "a/b")
+    done = forge_process("fit", "a/b")
     assert done.returncode == 0, done.stderr
     assert not [path for path in hub.requests if "xet" in path]
     assert served_environment(context())[1]["HF_HUB_DISABLE_XET"] == "1"
