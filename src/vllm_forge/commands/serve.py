@@ -20,7 +20,6 @@ from vllm_forge.errors import HostError, RequestError
 from vllm_forge.installing import installation
 from vllm_forge.installing.installation import Installation
 from vllm_forge.serving import first_request, launch, sizing
-from vllm_forge.settings import flag
 
 _LISTENING = "Application startup complete"
 _DIED = re.compile(r"(?i)(?:worker|engine ?core).* (?:died|exited) unexpectedly.*")
@@ -95,8 +94,7 @@ def serve(ctx: Context, name: str, further: Sequence[str]) -> Iterator[dict[str,
     sized = sizing.decide(judged, given)
     served = (given.served_model_name or [name])[0]
     options = {"host": host, "port": port, "served_model_name": served} | sized.options
-    ours = [f"{flag(k)}={value}" for k, value in options.items() if getattr(given, k) is None]
-    ours.append(launch.KEY_GUARD)
+    ours = [*launch.unless_given(options, given), launch.KEY_GUARD]
     env = launch.environment(ctx, installed)
     if not launch.compiles(ctx, given, judged.machine):
         ours += [] if given.enforce_eager else ["--enforce-eager"]

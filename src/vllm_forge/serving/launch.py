@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NoReturn
 
@@ -20,7 +20,7 @@ from vllm_forge.models.fit import Overrides
 from vllm_forge.models.hubs import hugging_face_variables
 from vllm_forge.models.machine import Machine
 from vllm_forge.models.support import NAMED_FORMAT
-from vllm_forge.settings import PREFIX, variables
+from vllm_forge.settings import PREFIX, flag, variables
 
 _WITHHELD = ("PYTHONPATH", "PYTHONHOME", "VLLM_USE_MODELSCOPE", "VLLM_VERSION")
 """With these, the server would load another vLLM or model, or misread its own release."""
@@ -96,6 +96,11 @@ def theirs(words: Sequence[str]) -> argparse.Namespace:
 
     given = parse(words)
     return parse([*_from_file(given.config), *words]) if given.config else given
+
+
+def unless_given(options: Mapping[str, object], given: argparse.Namespace) -> list[str]:
+    """As words for vLLM, without the options that the user has set."""
+    return [f"{flag(k)}={value}" for k, value in options.items() if getattr(given, k) is None]
 
 
 def features(given: argparse.Namespace) -> list[str]:
