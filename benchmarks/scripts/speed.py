@@ -1,45 +1,56 @@
-"""Time one engine on one model. `argv` has a file for the answer, and the engine's description.
+"""Time one engine on one model. `argv[1]` describes the engine.
 
-It runs in an environment that has vLLM, or llama-cpp-python.
+Each line of the input names a measure, and gets a line with its result on the file descriptor
+`argv[2]`. It runs in an environment that has vLLM, or llama-cpp-python.
 """
 
 import json
+import os
 import random
 import re
 import sys
 import time
+import urllib.request
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from typing import Any
 
-Generate = Callable[[list[list[int]], int], list[list[int]]]
-"""Takes prompts and a number of new tokens, and gives the greedy tokens for each."""
+Generate = Callable[[list[list[int]], int, float], object]
+"""Takes prompts, a number of new tokens and a temperature, and gives the answers."""
 
-PREFILL, STREAMS, CONTEXT = 256, 16, 512
+PREFILL, STREAMS, LONG = 256, 16, 4097
+"""vLLM reads a prompt's last block again, so the long prompt has just one token in it."""
 REPEATING = [504, 260, 338, 751, 417] * 4
 
 
 def _vllm(model: str, **options: Any) -> Generate:
     from vllm import LLM, SamplingParams
 
-    llm = LLM(
-        model,
-        enforce_eager=True,
-        max_model_len=CONTEXT,
-        max_num_seqs=STREAMS,
-        kv_cache_memory_bytes=1 << 28,
-        enable_prefix_caching=False,
-        **options,
-    )
+    sizes = {"max_model_len": LONG + 127, "max_num_seqs": STREAMS, "kv_cache_memory_bytes": 1 << 28}
+    llm = LLM(model, enforce_eager=True, **sizes, **options)
 
-    def generate(prompts: list[list[int]], new: int) -> list[list[int]]:
-        greedy = SamplingParams(temperature=0, max_tokens=new, ignore_eos=True, detokenize=False)
-        if (
-            prompts[0] == REPEATING
-        ):  # random weights would not repeat it, so they are kept to its tokens
-            greedy.allowed_token_ids = sorted(set(REPEATING))
-        done = llm.generate([{"prompt_token_ids": p} for p in prompts], greedy, use_tqdm=False)
+    def generate(prompts: list[list[int]], new: int, temperature: float) -> object:
+        asked = SamplingParams(
+            temperature=temperature, max_tokens=new, ignore_eos=True, detokenize=False
+        )
+        if prompts[0] == REPEATING:  # random weights would not repeat it by themselves
+            asked.allowed_token_ids = sorted(set(REPEATING))
+        done = llm.generate([{"prompt_token_ids": p} for p in prompts], asked, use_tqdm=False)
         return [list(each.outputs[0].token_ids) for each in done]
+
+    return generate
+
+
+def _server(url: str) -> Generate:
+    def generate(prompts: list[list[int]], new: int, temperature: float) -> object:
+        asked = {"prompt": prompts, "max_tokens": new, "temperature": temperature}
+        body = json.dumps(asked | {"ignore_eos": True, "stream": True}).encode()
+        headers = {"Content-Type": "application/json"}
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with opener.open(urllib.request.Request(f"{url}/completions", body, headers)) as reply:
+            events = [json.loads(line[5:]) for line in reply if line.startswith(b"data: {")]
+        return "".join(event["choices"][0]["text"] for event in events)
 
     return generate
 
@@ -50,15 +61,24 @@ def _llama_cpp(model: str, threads: int) -> Generate:
 
     c.llama_backend_init()
     weights = c.llama_model_load_from_file(model.encode(), c.llama_model_default_params())
-    options = c.llama_context_default_params()
-    options.n_ctx, options.n_seq_max = STREAMS * CONTEXT, STREAMS
-    options.n_threads = options.n_threads_batch = threads
-    context, batch = c.llama_init_from_model(weights, options), c.llama_batch_init(2048, 0, 1)
     size = c.llama_vocab_n_tokens(c.llama_model_get_vocab(weights))
+    batch = c.llama_batch_init(LONG, 0, 1)
+    kept: list[int] = []
 
-    def generate(prompts: list[list[int]], new: int) -> list[list[int]]:
-        c.llama_memory_clear(c.llama_get_memory(context), False)
-        texts, read = [list(each) for each in prompts], [0] * len(prompts)
+    @cache
+    def context_for(is_long: bool) -> Any:
+        options = c.llama_context_default_params()
+        options.n_ctx, options.n_seq_max = (LONG + 127, 1) if is_long else (STREAMS * 512, STREAMS)
+        options.n_threads = options.n_threads_batch = threads
+        options.n_batch = LONG
+        return c.llama_init_from_model(weights, options)
+
+    def generate(prompts: list[list[int]], new: int, _: float) -> object:
+        context = context_for(is_long := len(prompts[0]) == LONG)
+        texts = [list(each) for each in prompts]
+        read = [LONG - 1 if text == kept else 0 for text in texts]  # as vLLM's prefix cache does
+        c.llama_memory_seq_rm(c.llama_get_memory(context), -1, read[0], -1)
+        kept[:] = prompts[0] if is_long else kept
         for _ in range(new):
             count, lasts = 0, []
             for number, text in enumerate(texts):
@@ -79,34 +99,40 @@ def _llama_cpp(model: str, threads: int) -> Generate:
     return generate
 
 
-def main(answer: Path, engine: dict[str, Any], measures: list[str], new: int) -> None:
-    generate = _vllm(**engine) if engine.pop("kind") == "vllm" else _llama_cpp(**engine)
-    seeded = random.Random(0)
+def _measure(generate: Generate, name: str, seed: int, new: int) -> dict[str, object]:
+    seeded = random.Random(0 if name == "Long context" else seed)
 
-    def prompt(length: int) -> list[int]:
-        return seeded.choices(range(100, 1000), k=length)
+    def prompts(count: int, length: int) -> list[list[int]]:
+        return [seeded.choices(range(100, 1000), k=length) for _ in range(count)]
 
-    tasks = {
-        "Prefill": ([prompt(PREFILL)], 1),
-        "One stream": ([prompt(2)], new),
-        f"{STREAMS} streams": ([prompt(2) for _ in range(STREAMS)], new // 2),
-        "Repeating": ([REPEATING], 2 * new),
+    asked, new, temperature = {
+        "Long context": (prompts(1, LONG), new, 0),
+        "Prefill": (prompts(1, PREFILL), 1, 0),
+        "One stream": (prompts(1, 2), new, 0),
+        "16 streams": (prompts(STREAMS, 2), new // 2, 0),
+        "16 sampled": (prompts(STREAMS, 2), new // 2, 0.8),
+        "Repeating": ([REPEATING], 2 * new, 0),
+    }[name]
+    began = time.perf_counter()
+    answer = generate(asked, new, temperature)
+    speed = (PREFILL if name == "Prefill" else len(asked) * new) / (time.perf_counter() - began)
+    peak = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]
+    return {"speed": speed, "answer": answer, "peak": int(peak) / 1024}
+
+
+def main(engine: dict[str, Any], answers: int) -> None:
+    kinds: dict[str, Callable[..., Generate]] = {
+        "vllm": _vllm,
+        "server": _server,
+        "llama.cpp": _llama_cpp,
     }
-    generate([prompt(8), prompt(8)], 3)  # the first call loads and tunes
+    generate = kinds[engine.pop("kind")](**engine)
     # The peak starts again, since vLLM maps the whole checkpoint while it loads.
     Path("/proc/self/clear_refs").write_text("5")
-    figures, tokens = {}, {}
-    for name in measures:
-        prompts, count = tasks[name]
-        began = time.perf_counter()
-        tokens[name] = generate(prompts, count)
-        done = PREFILL if name == "Prefill" else len(prompts) * count
-        figures[name] = done / (time.perf_counter() - began)
-    figures["Peak MiB"] = (
-        int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
-    )
-    answer.write_text(json.dumps({"figures": figures, "tokens": tokens}), encoding="utf-8")
+    with os.fdopen(answers, "w") as out:
+        for line in sys.stdin:
+            print(json.dumps(_measure(generate, *json.loads(line))), file=out, flush=True)
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), **json.loads(sys.argv[2]))
+    main(json.loads(sys.argv[1]), int(sys.argv[2]))

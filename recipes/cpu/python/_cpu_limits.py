@@ -1,5 +1,7 @@
 """What the CPU kernels for quantised weights cannot compute. Added to vLLM by vllm-forge."""
 
+from functools import cache
+
 import torch
 
 
@@ -17,4 +19,21 @@ def need_whole_groups(inputs: int, group: int) -> None:
         raise ValueError(
             f"A worker would get {inputs} inputs of a quantised layer, which splits a group of "
             f"{group}. Use a smaller --tensor-parallel-size, or weights with smaller groups."
+        )
+
+
+@cache
+def need_whole_sums() -> None:
+    """Asks oneDNN itself, since a variable can keep it from using the VNNI that a CPU has."""
+    size, kernels = 64, torch.ops._C
+    largest = torch.full((size, size), 127, dtype=torch.int8)
+    ones = torch.ones(size, 1, dtype=torch.float32)
+    sums = torch.empty(size, size, dtype=torch.float32)
+    handler = kernels.create_onednn_scaled_mm_handler(largest.t(), ones, sums.dtype, True, False, 1)
+    kernels.onednn_scaled_mm(sums, largest, ones, None, None, None, torch.tensor(handler))
+    kernels.release_dnnl_matmul_handler(handler)
+    if (sums != size * 127 * 127).any():
+        raise ValueError(
+            "Without VNNI, the sums of oneDNN's int8 products overflow, so W8A8 would give wrong "
+            "answers. Use a wheel that vllm-forge builds with the tuning `eight-bit`."
         )

@@ -129,6 +129,11 @@ def only_with(feature: str, probe: Callable[[], bool]) -> Callable[[], bool]:
     return probe if feature in FEATURES else _no
 
 
+def has_amx_for(dtype: Any) -> bool:
+    """vLLM's own kernels for AMX are faster than ours, but take only bfloat16."""
+    return "amx" in FEATURES and dtype == torch.bfloat16 and torch.cpu._is_amx_tile_supported()
+
+
 def _is_usable(capability: str) -> bool:
     for start, feature in _FEATURE_OF.items():
         if capability.startswith(start):

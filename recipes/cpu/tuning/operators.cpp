@@ -4,6 +4,6 @@
 #include "products/linear_16bit.cpp"
 #endif
 
-#ifdef FORGE_FOUR_BIT
-#include "four-bit/linear_4bit.cpp"
+#ifdef FORGE_QUANTIZED
+#include "quantized/operators.cpp"
 #endif

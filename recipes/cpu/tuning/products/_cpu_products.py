@@ -1,4 +1,4 @@
-"""Fast 16-bit linear layers for a CPU that has no 16-bit products. Added to vLLM by vllm-forge."""
+"""Fast 16-bit linear layers for an x86 CPU without AMX. Added to vLLM by vllm-forge."""
 
 from functools import cache
 from typing import Any
@@ -24,6 +24,8 @@ def take_over(layer: Any, remove_weight: bool) -> bool:
     is_suitable = weight.ndim == 2 and weight.numel() and not weight.is_meta
     is_narrow = weight.dtype in (torch.bfloat16, torch.float16)
     if current_platform.is_zen_cpu():  # the user has installed zentorch for these layers
+        return False
+    if _cpu_variant.has_amx_for(weight.dtype):
         return False
     if not ("products" in _cpu_variant.TUNING and is_suitable and is_narrow):
         return False

@@ -7,8 +7,11 @@ namespace forge {
 static at::Tensor pack_16bit(const at::Tensor& weight) {
   TORCH_CHECK(weight.dim() == 2, "the weight of a linear layer must be a matrix");
   const int64_t outputs = weight.size(0), lacking = 32 * divide_up(outputs, 32) - outputs;
-  const at::Tensor whole = lacking ? at::constant_pad_nd(weight, {0, 0, 0, lacking}) : weight;
-  return whole.reshape({-1, 16, weight.size(1)}).transpose(1, 2).contiguous();
+  const int64_t together = packed::inputs_together(weight.scalar_type() == at::kBFloat16);
+  const int64_t odd = weight.size(1) % together, steps = divide_up(weight.size(1), together);
+  const at::Tensor whole =
+      lacking || odd ? at::constant_pad_nd(weight, {0, odd, 0, lacking}) : weight;
+  return whole.reshape({-1, 16, steps, together}).transpose(1, 2).contiguous();
 }
 
 // `weight` is a matrix, or what pack_16bit made of one.
@@ -16,7 +19,9 @@ static at::Tensor linear_16bit(const at::Tensor& x, const at::Tensor& weight,
                                const std::optional<at::Tensor>& bias, int64_t outputs) {
   const at::Tensor rows = as_rows(x), stored = weight.contiguous();
   const int64_t inputs = rows.size(1);
-  const bool is_packed = stored.sizes().equals({2 * divide_up(outputs, 32), inputs, 16});
+  const int64_t together = packed::inputs_together(x.scalar_type() == at::kBFloat16);
+  const bool is_packed = stored.sizes().equals(
+      {2 * divide_up(outputs, 32), divide_up(inputs, together), 16, together});
   TORCH_CHECK(is_packed || stored.sizes().equals({outputs, inputs}), "a weight of shape ",
               weight.sizes(), " does not have ", inputs, " inputs and ", outputs, " outputs");
   const at::Tensor out = result_for(x, outputs), added = bias_for(out, bias);

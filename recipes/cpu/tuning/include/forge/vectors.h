@@ -13,7 +13,8 @@
 #endif
 
 #define FORGE_INLINE [[gnu::always_inline]] inline
-#define FORGE_UNROLL _Pragma("GCC unroll 16")
+#define FORGE_INLINED __attribute__((always_inline))  // for a lambda
+#define FORGE_UNROLL _Pragma("GCC unroll 32")
 
 // A test may set another width, to run on AVX2 the code that AVX-512 gets.
 #ifndef FORGE_LANES
@@ -24,6 +25,12 @@
 #else
 #define FORGE_LANES 4
 #endif
+#endif
+
+#if FORGE_LANES == 16
+#define FORGE_X86(name) _mm512_##name
+#else
+#define FORGE_X86(name) _mm256_##name
 #endif
 
 namespace forge {
@@ -68,6 +75,17 @@ FORGE_INLINE Floats widen(const c10::Half* from) {
   return _mm256_cvtph_ps(load_as<__m128i>(from));
 #else
   return __builtin_convertvector(load_as<Halves>(from), Floats);
+#endif
+}
+
+FORGE_INLINE Shorts extend(const int8_t* from) {
+#if FORGE_LANES == 8
+  return (Shorts)_mm_cvtepi8_epi16(_mm_loadu_si64(from));
+#elif FORGE_LANES == 16
+  return (Shorts)_mm256_cvtepi8_epi16(load_as<__m128i>(from));
+#else
+  using Bytes = int8_t __attribute__((vector_size(kLanes)));
+  return __builtin_convertvector(load_as<Bytes>(from), Shorts);
 #endif
 }
 

@@ -32,6 +32,8 @@ class Conditions(Data):
     usually_with: str | None = None
     enabled_by: str | None = None
     tuning: str | None = None
+    only_tuned: bool = False
+    tuned_dtypes: tuple[Dtype, ...] = ()
     features: tuple[str, ...] = ()
     refused_as: str | None = None
     lacking: str | None = None
@@ -51,14 +53,16 @@ def table() -> dict[str, Conditions]:
 
 def _ability(row: Conditions, variant: Variant, missing: Sequence[str], refused: bool) -> Ability:
     has_feature = not row.features or set(row.features) & set(variant.features)
-    runs = row.tuning in variant.tuning or bool(has_feature and not missing and not refused)
+    is_tuned = row.tuning in variant.tuning
+    runs = is_tuned or bool(has_feature and not (missing or refused or row.only_tuned))
+    dtypes = row.tuned_dtypes if is_tuned and row.tuned_dtypes else row.dtypes
     lacking = row.lacking or f"its kernel library has no {' or '.join(missing)}"
     return Ability(
         kind=row.kind,
         title=row.title,
         runs=runs,
-        dtypes=row.dtypes if runs else (),
-        cpu_flags=row.cpu_flags if runs else (),
+        dtypes=dtypes if runs else (),
+        cpu_flags=row.cpu_flags if runs and not is_tuned else (),
         reason=row.other_dtypes if runs else lacking,
     )
 

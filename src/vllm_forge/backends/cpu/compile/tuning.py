@@ -31,7 +31,8 @@ class Addition(Data):
     """A row of tuning.toml, which explains the fields."""
 
     title: str
-    variants: tuple[str, ...]
+    variants: tuple[str, ...] | None = None
+    builds_on: str | None = None
     since: str = "0"
     needs: dict[str, tuple[str, ...]] = {}
     cpu_flags: tuple[str, ...] = ()
@@ -52,7 +53,7 @@ def offered(variants: Iterable[Variant], release: str | None = None) -> tuple[st
     return tuple(
         name
         for name, row in table().items()
-        if names.intersection(row.variants)
+        if names.intersection(row.variants or names)
         and not (release and Version(Version(release).base_version) < Version(row.since))
     )
 
@@ -176,7 +177,10 @@ class Selection:
         return tuple(name for name in self.wanted if name not in self.left_out)
 
     def without(self, more: Mapping[str, str]) -> Selection:
-        return replace(self, left_out={**self.left_out, **more})
+        gone = {**self.left_out, **more}
+        bases = {name: table()[name].builds_on for name in self.wanted if name not in gone}
+        above = {name: f"it needs `{base}`" for name, base in bases.items() if base in gone}
+        return replace(self, left_out=gone | above)
 
     @property
     def record(self) -> Tuning:
