@@ -171,6 +171,42 @@ def test_an_image_has_to_change_the_answer(counts, sees, status):
     assert [check.status for check in found] == ([status] if status else [])
 
 
+def called(arguments, name="get_weather"):
+    return {"tool_calls": [{"function": {"name": name, "arguments": arguments}}]}
+
+
+@pytest.mark.parametrize(
+    ("part", "message", "tokens", "status"),
+    [
+        ("tools", called('{"city": "Oslo"}'), 9, "passed"),
+        ("tools", called('{"city": "Oslo"}', "other"), 9, "failed"),
+        ("tools", called('{"city": '), 9, "failed"),
+        ("tools", {"content": "<tool_call>"}, 9, "failed"),
+        ("tools", {"content": None}, 256, "not_run"),
+        ("json_schema", {"content": '{"city": "Lima"}'}, 9, "passed"),
+        ("json_schema", {"content": '{"city": "Rome"}'}, 9, "failed"),
+        ("json_schema", {"content": None, "reasoning": '{"city": "Lima"}'}, 9, "failed"),
+    ],
+)
+def test_a_call_and_a_schema_have_to_be_followed(part, message, tokens, status):
+    answer = {"choices": [{"message": message}], "usage": {"completion_tokens": tokens}}
+    with Server(Path("api"), OneKind) as running:
+        running.routes["/v1/chat/completions"] = lambda *_: answer
+        assert Probe(endpoint.parse(running.url, "key"), "served").check(part).status == status
+
+
+@pytest.mark.parametrize(("code", "status"), [(400, "not_run"), (500, "failed")])
+def test_a_refused_schema_is_no_pass_and_a_crash_is_a_failure(code, status):
+    class Refusing(Garbled):
+        def do_POST(self):
+            self.rfile.read(int(self.headers["Content-Length"]))
+            self.answer(code, {"error": "no"})
+
+    with Server(Path("api"), Refusing) as running:
+        found = Probe(endpoint.parse(running.url, "key"), "served").check("json_schema")
+    assert (found.status, f"answered {code}" in found.reason) == (status, True)
+
+
 def test_a_server_that_takes_nothing_fails(probe):
     with Server(Path("api"), OneKind) as running:
         found = probe(running.url, "--api-key", "right")

@@ -25,7 +25,10 @@ _SECONDS = 900
 _STREAM_BYTES = 1 << 18
 """Over ten times what the tokens that we ask for take."""
 _NO_SUCH_PATH = (404, 405, 501)
-_DECLINED = re.compile(r"not support|unsupported|not a multimodal|at most 0", re.IGNORECASE)
+_DECLINED = re.compile(
+    r"not support|unsupported|not a multimodal|at most 0|requires .*--tool-call-parser",
+    re.IGNORECASE,
+)
 
 
 class Mismatch(Exception):
@@ -38,6 +41,10 @@ class NotOffered(Mismatch):
 
 class NoChatTemplate(Mismatch):
     pass
+
+
+class Refused(Mismatch):
+    """The server finds fault with the request."""
 
 
 FAILURES = (Mismatch, TooLarge, *BAD_ANSWERS)
@@ -77,7 +84,8 @@ class Client:
             raise NoChatTemplate("the model has no chat template")
         start = redact(response.text[:4000])[:300]  # a key that is cut in two is not found
         declined = status in _NO_SUCH_PATH or _DECLINED.search(start)
-        raise (NotOffered if declined else Mismatch)(f"{where} answered {status}: {start!r}")
+        kind = NotOffered if declined else Refused if status in (400, 422) else Mismatch
+        raise kind(f"{where} answered {status}: {start!r}")
 
     def post(self, path: str, **body: Any) -> requests.Response:
         """A request for text."""

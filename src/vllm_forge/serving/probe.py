@@ -12,18 +12,45 @@ from typing import Any
 import requests
 
 from vllm_forge.serving import client
-from vllm_forge.serving.client import TEXTS, Client, Mismatch, NoChatTemplate, NotOffered
+from vllm_forge.serving.client import (
+    TEXTS,
+    Client,
+    Mismatch,
+    NoChatTemplate,
+    NotOffered,
+    _NotJudged,
+)
 from vllm_forge.serving.endpoint import LIST_SECONDS, Endpoint
 from vllm_forge.wheels.checks import Check, failed
 
 _PROMPT = "1, 2, 3, 4, 5, 6,"
 """Its continuation is so plain that other people's requests in the batch do not change it."""
 _TIMED_TOKENS = 64
+_WHOLE_TOKENS = 256
 _GENERATION = ("completion", "logprobs", "sampling", "chat", "streaming")
 _INFERENCE = ("/invocations", "/classify", "/pooling", "/score", "/rerank", "/tokenize")
 """Outside of the prefixes that vLLM guards."""
 _NOISE = 0.05
 """How far a text's values may move, against their size, when it is sent with other texts."""
+_SCHEMA = {
+    "type": "object",
+    "properties": {"city": {"type": "string", "enum": ["Oslo", "Lima"]}},
+    "required": ["city"],
+    "additionalProperties": False,
+}
+"""It leaves a model no room to go wrong, however small it is."""
+_FUNCTION = {"name": "get_weather", "parameters": _SCHEMA, "strict": True}
+
+
+class _NotJudged(Mismatch):
+    """There is no whole answer, and that need not be the server's fault."""
+
+
+def _follows_schema(text: object) -> bool:
+    try:
+        return json.loads(str(text)) in ({"city": "Oslo"}, {"city": "Lima"})
+    except ValueError:
+        return False
 
 
 def _agree(ask: Callable[[Sequence[str]], list[list[float]]]) -> list[list[float]]:
@@ -106,6 +133,41 @@ class Probe(Client):
         # From the request on: behind a proxy that buffers, the pieces all come at once.
         self.speed["tokens_per_second"] = round(count / seconds, 1)
 
+    def _whole_reply(self, question: str, **options: Any) -> Any:
+        try:
+            answer = self.post(
+                "chat/completions",
+                messages=[{"role": "user", "content": question}],
+                max_tokens=_WHOLE_TOKENS,
+                chat_template_kwargs={"enable_thinking": False, "thinking": False},
+                **options,
+            ).json()
+        except Refused as error:  # as with a short context
+            raise _NotJudged(str(error)) from error
+        if answer["usage"]["completion_tokens"] >= _WHOLE_TOKENS:
+            raise _NotJudged(f"the model did not finish in {_WHOLE_TOKENS} tokens")
+        return answer["choices"][0]["message"]
+
+    def tools(self) -> None:
+        """The call is demanded, since a model may choose to make none."""
+        reply = self._whole_reply(
+            "What is the weather in Oslo?",
+            tools=[{"type": "function", "function": _FUNCTION}],
+            tool_choice={"type": "function", "function": {"name": _FUNCTION["name"]}},
+        )
+        calls = [call["function"] for call in reply.get("tool_calls") or ()]
+        if not calls or not all(
+            call["name"] == _FUNCTION["name"] and _follows_schema(call["arguments"])
+            for call in calls
+        ):
+            raise Mismatch(f"it was told to call {_FUNCTION['name']}, and gave {str(reply)[:300]}")
+
+    def json_schema(self) -> None:
+        wanted = {"type": "json_schema", "json_schema": {"name": "place", "schema": _SCHEMA}}
+        reply = self._whole_reply("Name the capital of Norway, in JSON.", response_format=wanted)
+        if not _follows_schema(reply["content"]):
+            raise Mismatch(f"this does not follow the schema: {str(reply)[:300]}")
+
     def vision(self) -> None:
         red, blue, plain = map(self.look, ((255, 0, 0), (0, 0, 255), None))
         if red["usage"]["prompt_tokens"] <= plain["usage"]["prompt_tokens"]:
@@ -156,7 +218,7 @@ class Probe(Client):
         except client.FAILURES as error:
             if if_offered and isinstance(error, NotOffered | NoChatTemplate):
                 return None
-            if isinstance(error, NoChatTemplate):
+            if isinstance(error, NoChatTemplate | _NotJudged):
                 return Check(name=name, status="not_run", reason=str(error))
             self._gave_up = time.monotonic() >= self._deadline
             return Check(
@@ -182,7 +244,10 @@ class Probe(Client):
         if first := self._run(_GENERATION[0], if_offered=True):
             self.offers.append("generation")
             done = [first, *map(self.check, _GENERATION[1:])]
-            return done + (self.check_offered("vision", "speech") if not failed(done) else [])
+            if failed(done):
+                return done
+            shaped = (self._run(part, if_offered=True) for part in ("tools", "json_schema"))
+            return [*done, *filter(None, shaped), *self.check_offered("vision", "speech")]
         if done := self.check_offered("embeddings", "reranking", "classification", "speech"):
             return done
         # With nothing on offer, the checks of generation say what the server answers.
