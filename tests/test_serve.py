@@ -166,14 +166,60 @@ def test_compiling_is_off_unless_it_is_asked_for(serve, words, is_eager):
     assert ("TORCHDYNAMO_DISABLE" in started()) == is_eager
 
 
-def test_a_tuned_wheel_runs_four_bits_but_not_in_experts(serve):
+def change_variant(**changes):
     stored = Path("vllm-env/vllm-forge/manifest.json")
     record = json.loads(stored.read_text())
-    record["variants"][0] |= {"abilities": {}, "tuning": ["products", "four-bit"]}
+    record["variants"][0] |= changes
     stored.write_text(json.dumps(record))
+
+
+def test_an_earlier_tuned_wheel_runs_four_bits_but_not_in_experts(serve):
+    change_variant(abilities={}, tuning=["products", "four-bit"])
     assert "url" in serve(SMALL | AWQ)
     refused = serve(CONFIGS["qwen3-30b-a3b"] | AWQ)["error"]
-    assert ("GPTQ experts" in refused["message"], "amx_tile" in refused["advice"]) == (True, True)
+    assert (refused["kind"], "experts" in refused["message"]) == ("host", True)
+    for words in (("--quantize", "int8"), ("--", "-q", "int4")):
+        assert "cannot quantise" in serve(SMALL, *words)["error"]["message"]
+
+
+def test_quantize_is_sized_like_vllms_own_option_and_never_chosen(serve):
+    change_variant(abilities={name: row.model_dump() for name, row in models.TUNED.items()})
+    whole = serve(SMALL)["fit"]["weights_bytes"]
+    assert option("--quantization") is None
+    ours = serve(SMALL, "--quantize", "int4")["fit"]
+    assert (option("--quantization"), ours["dtype"]) == ("int4", "bfloat16")
+    theirs = serve(SMALL, "--quantize", "int8", "--", "--quantization", "int4")["fit"]
+    assert option("--quantization") is None
+    assert ours["weights_bytes"] == theirs["weights_bytes"] < whole / 3
+    assert "has awq weights" in serve(SMALL | AWQ, "--quantize", "int4")["error"]["message"]
+    layers = free_memory() // 218_000_000  # about a parameter for each free byte
+    refused = serve(SMALL | {"num_hidden_layers": layers, "num_key_value_heads": 1})
+    assert "Use --quantize int4 or a smaller model" in refused["error"]["advice"]
+
+
+def test_a_template_that_cannot_be_tried_gets_no_parser_and_the_options_are_named(serve, capfd):
+    write(Path("model/chat_template.jinja"), "{{ tools }}<think>")
+    serve(SMALL)
+    said = capfd.readouterr().err
+    assert ("--tool-call-parser NAME" in said, "--reasoning-parser NAME" in said) == (True, True)
+    assert not any("parser" in word for word in started()["words"])
+
+
+@pytest.mark.parametrize(
+    ("words", "added"),
+    [
+        ((), ["--enable-auto-tool-choice", "--tool-call-parser=a", "--reasoning-parser=b"]),
+        (("--tool_call_parser", "mine"), ["--reasoning-parser=b"]),
+        (("--no-enable-auto-tool-choice", "--reasoning-parser", "none"), []),
+    ],
+)
+def test_the_users_own_parsers_win(serve, words, added):
+    answer = """'{"tools": "a", "reasoning": "b"}'"""
+    python = f'#!/bin/sh\ncase "$1" in *try_parsers.py) echo {answer} > "$2";; *) exit 1;; esac\n'
+    write(Path("vllm-env/bin/python"), python)
+    write(Path("model/tokenizer_config.json"), '{"chat_template": "{{ tools }}"}')
+    ours = serve(SMALL, "--", *words)["command"]
+    assert [word for word in ours if word.startswith(("--enable", "--tool", "--reas"))] == added
 
 
 @pytest.mark.parametrize("value", ["NaN", "null", "-Infinity"])

@@ -343,6 +343,12 @@ class Settings(BaseModel):
     context: PositiveInt | None = _option(
         _MODELS, "The longest request, in tokens. Default: the longest that fits."
     )
+    quantize: Literal["int8", "int4"] | None = _option(
+        _MODELS, "On a CPU, convert 16-bit weights to int8 or int4 while they load."
+    )
+    users: Annotated[int, Field(ge=1, le=100_000)] | None = _option(
+        _MODELS, "How many users the KV cache holds, with 4,096 tokens each. Default: up to 8."
+    )
     threads: PositiveInt | None = _option(
         _MODELS, "On a CPU, the threads of all workers together. Default: what the host allows."
     )

@@ -33,6 +33,8 @@ def assess(
     if installed:
         hosts: Hosts = backends.for_result(installed.record)
         words = further if chosen.compiles else ["--enforce-eager", *further]
+        if chosen.quantize and given.quantization:  # we ask about the model as it is stored
+            words = [*words, "--quantization=None"]
         try:
             hosts.check_hardware(ctx, installed.record)
             env = hosts.server_environment(
@@ -41,4 +43,5 @@ def assess(
             vllm = Vllm(installed, env, words)
         except HostError as error:
             vllm = Vllm(installed, {}, words, obstacle=error.message)
-    return Assessment(ctx, place, here, vllm, chosen.dtype, launch.features(given))
+    needed = launch.features(given, chosen)
+    return Assessment(ctx, place, here, vllm, chosen.dtype, needed, chosen.quantize)

@@ -203,9 +203,13 @@ def _sizes(result: Result) -> Iterator[str]:
     yield _row("kind", result["kind"])
     yield _row("dtype", f"{result['dtype']}, with the {result['kernels']} kernels")
     weights = _gib(result["weights_bytes"]) + mark("weights_bytes")
+    weights += f" in {result['quantize']}" if result["quantize"] else ""
     yield _row("weights", f"{weights}, {result['parameters']:,} parameters")
     each = f"{result['kv_bytes_per_token']:,} bytes a token{mark('kv_bytes_per_token')}"
     yield _row("KV cache", f"{_gib(result['kv_cache_bytes'])}, at {each}")
+    if result["users"] and result["fits"]:
+        tokens = f"{result['tokens_per_user']:,} tokens each"
+        yield _row("users", f"{result['users']:,} at once, with {tokens} (see --users)")
     yield _row(
         "context", f"{result['max_context']:,} of the model's {result['model_max_context']:,}"
     )
@@ -224,6 +228,8 @@ def fit(result: Result) -> Iterator[str]:
         yield f"It does not run. {result['reason']}"
     else:
         yield "It fits." if result["fits"] else "It does not fit."
+        if modes := result["fits_with_quantize"]:
+            yield f"It would fit with --quantize {' or '.join(modes)}, which costs some accuracy."
         yield from filter(None, [result["reason"]])
 
 

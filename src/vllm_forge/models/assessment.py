@@ -9,7 +9,7 @@ from pathlib import Path
 
 from vllm_forge.context import Context
 from vllm_forge.errors import RequestError
-from vllm_forge.models import ask_vllm, config, formats, layouts, support
+from vllm_forge.models import ask_vllm, config, formats, layouts, quantize, support
 from vllm_forge.models.ask_vllm import Answer
 from vllm_forge.models.checkpoint import Checkpoint
 from vllm_forge.models.config import Section, UnknownShape
@@ -20,6 +20,8 @@ from vllm_forge.models.model import Layout, Model, Weights
 from vllm_forge.models.support import Support
 
 _FROM_LAYOUT = ("parameters", "kv_bytes_per_token", "model_max_context")
+_NVFP4_GROWTH = 5 / 4.5
+"""Our kernels keep each of its 8-bit scales in 16 bits."""
 
 
 @dataclass
@@ -34,6 +36,8 @@ class Assessment:
     """The one that the user chose."""
     features: Sequence[str] = ()
     """The abilities that the user's options need."""
+    quantize: str | None = None
+    """What the user wants the weights to become while they load."""
 
     @cached_property
     def config(self) -> Section:
@@ -49,13 +53,13 @@ class Assessment:
     def checkpoint(self) -> Checkpoint:
         return self.place.checkpoint(self.ctx)
 
-    def _by_table(self, *kind: str) -> Support:
+    def _by_table(self, *further: str) -> Support:
         def add_extra(name: str) -> str | None:
             if self.vllm:
                 return self.vllm.installed.command_to_add(name)
             return f"vllm-forge install PATH --extra {name}"
 
-        needed = [*self.features, *kind]
+        needed = [*self.features, *further, *[quantize.ABILITY] * bool(self.quantize)]
         return support.decide(self.config, self.format, needed, self.machine, self.dtype, add_extra)
 
     @cached_property
@@ -119,8 +123,7 @@ class Assessment:
         return self.checkpoint.weights(self.config, bool(self.format))
 
     @cached_property
-    def model(self) -> Model:
-        """Raises UnknownShape."""
+    def _as_stored(self) -> Model:
         (layout, estimated), weights = self._layout(), self.stored
         if not weights:
             weights = self.format.estimate(layout) if self.format else Weights(layout.parameters)
@@ -128,5 +131,22 @@ class Assessment:
         elif not (estimated or weights.packed_bytes):
             # A checkpoint may hold more than vLLM loads, such as a head for another task.
             weights = Weights(min(weights.values, layout.parameters))
+        if self.format and self.format.name == "nvfp4" and self.machine.runs("nvfp4"):
+            weights = replace(weights, packed_bytes=int(weights.packed_bytes * _NVFP4_GROWTH))
         group = self.format.group if self.format else 0
         return Model(layout, weights, self.config.dtype, estimated, group)
+
+    def quantized(self, mode: str) -> Model:
+        return quantize.applied(mode, self._as_stored, self.config, self.checkpoint)
+
+    @cached_property
+    def with_quantize(self) -> Support:
+        """What `support` would be with that option."""
+        return self._by_table(quantize.ABILITY)
+
+    @cached_property
+    def model(self) -> Model:
+        """Raises UnknownShape."""
+        if self.quantize and not self.format:
+            return self.quantized(self.quantize)
+        return self._as_stored

@@ -24,9 +24,10 @@ _BATCH_TOKENS = 2048
 
 _SPARE = {False: 0.1, True: 0.05}
 """The share of the free memory that is left alone, by whether it is a device's."""
-_REQUESTS = 16
-"""The cache is for at most this many requests of the longest context."""
+_USERS = 8
+"""By default, the cache is for this many at once, if half of the remaining memory holds them."""
 _USEFUL_CONTEXT = 4096
+"""Also the tokens that the cache holds for each user."""
 _WORTH_SPLITTING = 4 * GIB
 """Below these weights, the workers would spend longer on talking than they save."""
 
@@ -46,6 +47,8 @@ class Overrides:
     compiles: bool = False
     threads: int | None = None
     """Of all workers together."""
+    quantize: str | None = None
+    users: int | None = None
 
     def placed(self, machine: Machine, sharing: int) -> Placement:
         return place(machine, Workers(sharing, self.stages, self.replicas), self.threads)
@@ -61,6 +64,9 @@ class Fit:
     context: int
     kv_cache_bytes: int
     """Of all workers together."""
+    users: int | None
+    """How many the cache holds at once; None if the model keeps nothing."""
+    tokens_per_user: int
     peak_bytes: int
     free_bytes: int
     placement: Placement
@@ -154,6 +160,10 @@ def _lay_out(model: Model, machine: Machine, overrides: Overrides, dtype: str, w
     free = min(machine.free, min(node.free for node in placed.nodes) * len(placed.nodes))
     fixed = _fixed(model, machine, overrides, dtype, count)
     room = (int(free * (1 - _SPARE[machine.has_own_memory])) - fixed) // replicas
+    # The layer that is being quantised is gone again before the cache is made.
+    loading = model.weights.loading * BYTES[dtype] * overrides.stages
+    if loading > room:
+        room -= loading
     asked = overrides.kv_cache_bytes and overrides.kv_cache_bytes * count // replicas
 
     def is_too_long(context: int) -> bool:
@@ -163,10 +173,14 @@ def _lay_out(model: Model, machine: Machine, overrides: Overrides, dtype: str, w
     longest = bisect(range(1, model.layout.max_context + 1), False, key=is_too_long)
     context = overrides.context or longest
     room, one = room - costs.long_prompt(context), costs.request(context)
-    cache = asked or max(one, min(_REQUESTS * one, room // 2))
+    tokens = min(context, _USEFUL_CONTEXT)
+    each = costs.request(tokens)
+    least = max(one, 0 if asked else -(-(overrides.users or 0) // replicas) * each)
+    cache = asked or max(least, 0 if overrides.users else min(_USERS * each, room // 2))
     if machine.has_own_memory and not asked:
         cache = max(0, int(room * machine.cache_share))
     taken = (fixed + replicas * room) / count
+    has_shared_memory = placed.shared_memory <= machine.shared_memory
     return Fit(
         dtype=dtype,
         weights_bytes=model.weights.bytes_in(dtype),
@@ -174,11 +188,13 @@ def _lay_out(model: Model, machine: Machine, overrides: Overrides, dtype: str, w
         max_context=longest,
         context=context,
         kv_cache_bytes=replicas * cache,
-        peak_bytes=fixed + replicas * (max(one, cache) + costs.long_prompt(context)),
+        users=replicas * (cache // each) if each else None,
+        tokens_per_user=tokens,
+        peak_bytes=fixed + replicas * max(loading, max(least, cache) + costs.long_prompt(context)),
         free_bytes=free,
         placement=placed,
         tensor_parallel_size=workers,
-        fits=context > 0 and one <= cache <= room and placed.shared_memory <= machine.shared_memory,
+        fits=context > 0 and least <= cache <= room and has_shared_memory,
         device_share=round(taken / machine.device_memory, 3) if machine.device_memory else None,
     )
 

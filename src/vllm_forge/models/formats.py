@@ -16,11 +16,14 @@ FILES = (_MODELSLIM, _MODELOPT, *_ONLY_ON_REQUEST)
 """In these, a quantiser may describe its work, and leave config.json as it was."""
 _ATTENTION = ("self_attn", "self_attn.*", "self_attn*")
 _PACKED = re.compile(r"\.(qweight|weight_packed|weight_scale\w*)$")
-_TRIED = {
+_TRIED: dict[str, dict[str, object]] = {
     "awq": {"version": "gemm", "zero_point": True},
+    "auto-round": {"data_type": "int"},
     "gptq": {"sym": True, "desc_act": False, "checkpoint_format": "gptq", "actorder": None},
 }
 """The settings with which the table's checks run each format."""
+_NVFP4 = ("nvfp4", "w4a16_nvfp4")
+"""ModelOpt's other algorithms with this in their names store more than the weights."""
 
 
 @dataclass(frozen=True)
@@ -35,11 +38,14 @@ class Format:
     """vLLM's name for it."""
     untried: str = ""
     """What sets it apart from the checkpoints that prove its row of the table."""
+    only_tuned: str = ""
+    """What sets it apart from the checkpoints that prove its row for vLLM's own kernels."""
     is_announced: bool = True
     """Whether vLLM finds it by itself."""
 
     def estimate(self, layout: Layout) -> Weights:
-        packed = sum(layout.matrices.get(part, 0) for part in self.parts)
+        sizes = layout.matrices
+        packed = sum(sizes.get(part, 0) for part in self.parts) or sum(sizes.values())
         return Weights(max(0, layout.parameters - packed), int(packed * self.bits / 8))
 
 
@@ -49,7 +55,7 @@ def _compressed_tensors(group: Section) -> str:
     if weights.word("type") == "float" and bits == 8:
         return "fp8-blocks" if weights.word("strategy") == "block" else "fp8"
     if weights.word("type") == "float":
-        return "nvfp4" if weights.number("group_size", default=16) == 16 else "fp4"
+        return {16: "nvfp4", 32: "mxfp4"}.get(weights.number("group_size", default=16), "fp4")
     if inputs := group.part("input_activations"):
         return f"w{bits}a{inputs.number('num_bits', default=8)}"
     return "gptq" if bits == 4 else f"w{bits}a16"  # GPTQ's kernels take any 4-bit integers
@@ -61,17 +67,21 @@ def _stated(stated: Section, method: str) -> Format:
     weights, algorithm = groups[0].part("weights") or stated, stated.word("quant_algo")
     four = stated.values.get("load_in_4bit") or "4" in method + algorithm
     bits = weights.number("bits", "num_bits", "w_bit", default=4 if four else 8)
-    name, untried = method, []
+    name, untried, only_tuned = method, [], ""
     if method == "mxfp4":
         return Format(method, 4.25, ("experts",), method=method)
     if method == "compressed-tensors":
         name, *others = dict.fromkeys(map(_compressed_tensors, groups))
         untried += [f"{other} in some layers" for other in others]
         untried += ["sparsity"] * bool((stated.part("sparsity_config") or Section({})).values)
+        only_tuned = "the layout of compressed-tensors" * (name == "mxfp4")
+    elif method == "fp8" and stated.values.get("weight_block_size"):
+        name = "fp8-blocks"
     elif method == "fp8":
-        name = "fp8-blocks" if stated.values.get("weight_block_size") else "fp8-tensors"
+        only_tuned = "a scale for each tensor"
     elif "fp4" in algorithm:
         name = "nvfp4"
+        untried += [algorithm] * (algorithm not in _NVFP4)
     if name in _TRIED:
         found = {key: weights.values.get(key, usual) for key, usual in _TRIED[name].items()}
         odd = (
@@ -82,9 +92,14 @@ def _stated(stated: Section, method: str) -> Format:
         untried += [f"{key} = {found[key]}" for key in odd] + [f"{bits} bits"] * (bits != 4)
         untried += ["settings for single layers"] * bool(stated.values.get("dynamic"))
     size = weights.number("group_size", "q_group_size", default=0)
-    scales = 0.5 if name == "nvfp4" else 20 / (size or 128) if bits < 8 else 0
+    scales = {"nvfp4": 0.5, "mxfp4": 0.25}.get(name, 20 / (size or 128) if bits < 8 else 0)
     found_format = Format(
-        name, bits + scales, group=size, method=method, untried=", ".join(untried)
+        name,
+        bits + scales,
+        group=size,
+        method=method,
+        untried=", ".join(untried),
+        only_tuned=only_tuned,
     )
     kept = stated.words("modules_to_not_convert", "ignore", "ignored_layers", "exclude_modules")
     if any(pattern.endswith(_ATTENTION) and not re.search(r"\d", pattern) for pattern in kept):

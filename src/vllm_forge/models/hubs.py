@@ -159,6 +159,15 @@ class Place:
         """The name under which vLLM finds all that describes the model."""
         return self.name if self.hub == "huggingface" else str(self.config.parent)
 
+    def file(self, ctx: Context, name: str) -> Path | None:
+        """A small file beside the config, if the model has it and the hub gives it."""
+        path = self.config.with_name(name)
+        if self.hub == "huggingface" and not (path.is_file() or ctx.store.offline):
+            get = partial(_hugging_face(ctx).hf_hub_download, self.name, revision=self.revision)
+            with suppress(Exception):  # the classes depend on the client's HTTP library
+                path = Path(_in_time(lambda: get(name)))
+        return path if path.is_file() else None
+
     def checkpoint(self, ctx: Context) -> Checkpoint:
         try:
             here = checkpoint.in_folder(self.config.parent)

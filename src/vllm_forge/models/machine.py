@@ -42,3 +42,6 @@ class Machine:
     """For each pair of tokens in the context, if attention keeps a mask of that size."""
     claims: Claims | None = None
     """What the maker of a plugin says that it runs."""
+
+    def runs(self, ability: str) -> bool:
+        return ability in self.abilities and self.abilities[ability].runs

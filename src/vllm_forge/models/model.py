@@ -44,6 +44,8 @@ class Weights:
     """Those that are converted to the dtype in which the model runs."""
     packed_bytes: int = 0
     """Of the quantised ones, with their scales."""
+    loading: int = 0
+    """The values that are there besides, until they have been quantised."""
 
     def bytes_in(self, dtype: str) -> int:
         return self.packed_bytes + self.values * BYTES[dtype]

@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
+from vllm_forge.models import quantize
 from vllm_forge.models.config import Section
 from vllm_forge.models.formats import Format
 from vllm_forge.models.machine import Machine
@@ -19,15 +20,19 @@ _FAMILIES = {
 }
 """The keys of config.json, and the starts of its model_type, that show each."""
 _EXPERTS = ("num_experts", "num_local_experts", "n_routed_experts")
+_FOR_EXPERTS = {
+    **dict.fromkeys(("awq", "gptq", "auto-round"), "four-bit-experts"),
+    **dict.fromkeys(("w8a8", "fp8", "fp8-blocks"), "eight-bit-experts"),
+}
+"""The further row that a format needs in a model with experts."""
 _WITH_EXPERTS = ("awq", "gptq", "modelslim")
-"""The formats whose rows hold for models with experts and without."""
+"""The formats that are known to run with experts and without, even with vLLM's own kernels."""
 _NO_FLOAT16 = ("gemma2", "gemma3", "gemma3_text", "glm4", "shieldgemma2")
 _FOR_OTHERS = {
     "bitsandbytes": "bitsandbytes weights need a GPU",
     "mlx": "these weights are for Apple's MLX",
     "modelslim": "ModelSlim's weights need an Ascend NPU",
     "nvfp4": "vLLM has no CPU kernel for NVFP4",
-    "auto-round experts": "on a CPU, vLLM cannot load experts that AutoRound has quantised",
 }
 NAMED_FORMAT = "named-format"
 """Among the needs, it says that the user has given vLLM's --quantization."""
@@ -76,12 +81,20 @@ def _claimed(config: Section, claims: Claims) -> str | None:
     return named.get(kind) or next(related, None)
 
 
+def _has_our_kernels(machine: Machine) -> bool:
+    """With them, a format's row holds for more kinds of checkpoint. They bring `quantize`."""
+    return machine.runs(quantize.ABILITY)
+
+
 def _doubt(config: Section, weights: Format | None, machine: Machine) -> str | None:
     """Why neither the table nor the plugin says that this model runs."""
     if weights:
         what, untried = f"{weights.name} weights", [weights.untried]
-        if _has_experts(config) != (weights.name == "mxfp4") and weights.name not in _WITH_EXPERTS:
-            untried.append("experts" if _has_experts(config) else "no experts")
+        if not _has_our_kernels(machine):
+            untried.append(weights.only_tuned)
+            is_usual = _has_experts(config) == (weights.name == "mxfp4")
+            if not (is_usual or weights.name in _WITH_EXPERTS):
+                untried.append("experts" if _has_experts(config) else "no experts")
         if weights.name not in machine.abilities or any(untried):
             what += f" with {', '.join(filter(None, untried))}" if any(untried) else ""
             return f"We do not know whether the {machine.name} kernels run {what}."
@@ -94,6 +107,30 @@ def _doubt(config: Section, weights: Format | None, machine: Machine) -> str | N
 
 def _has_experts(config: Section) -> bool:
     return any(map(config.text.values.get, _EXPERTS))
+
+
+def _cannot_quantize(weights: Format | None, machine: Machine) -> tuple[str, str] | None:
+    """The reason and the advice."""
+    if weights:
+        return (
+            f"--quantize takes an unquantised checkpoint, and this one has {weights.name} weights.",
+            "Leave out the option, or name the 16-bit model that this one was made from.",
+        )
+    if machine.has_own_memory:
+        return f"--quantize does not apply to {machine.name}.", "Use a quantised checkpoint."
+    if not machine.runs(quantize.ABILITY):
+        return (
+            f"The {machine.name} kernels of this wheel cannot quantise a model while it loads.",
+            "Build the wheel again with --tuning on, or leave out the option.",
+        )
+    return None
+
+
+def _only_elsewhere(config: Section, weights: Format, machine: Machine) -> str | None:
+    """Why a CPU does not run these weights, where the table does not say it."""
+    if weights.name == "auto-round" and _has_experts(config) and not _has_our_kernels(machine):
+        return "on a CPU, vLLM cannot load experts that AutoRound has quantised"
+    return None if weights.name in machine.abilities else _FOR_OTHERS.get(weights.name)
 
 
 def decide(
@@ -110,8 +147,8 @@ def decide(
         dtypes = tuple(dtype for dtype in dtypes if dtype != "float16")
         limits.append("this model overflows in float16")
     wanted = [*([weights.name] if weights else []), *needs(config), *needed]
-    if weights and weights.name in ("awq", "gptq") and _has_experts(config):
-        wanted.append("four-bit-experts")
+    if weights and weights.name in _FOR_EXPERTS and _has_experts(config):
+        wanted.append(_FOR_EXPERTS[weights.name])
     rows = {name: machine.abilities[name] for name in wanted if name in machine.abilities}
     for row in rows.values():
         if row.runs and (fewer := tuple(d for d in dtypes if d in row.dtypes)) != dtypes:
@@ -119,11 +156,13 @@ def decide(
             limits.append(row.reason or row.title)
     # The kernels of most formats take only 16 bits, and float32 would gain nothing there.
     halves = tuple(dtype for dtype in dtypes if dtype != "float32")
-    shown = (halves if weights else ()) or dtypes or machine.works
+    shown = (halves if weights or quantize.ABILITY in wanted else ()) or dtypes or machine.works
 
     def no(reason: str, *advice: str | None) -> Support:
         return Support(shown, False, reason, " ".join(filter(None, advice)))
 
+    if quantize.ABILITY in wanted and (refusal := _cannot_quantize(weights, machine)):
+        return no(*refusal)
     for name, row in rows.items():
         extra = machine.enabled_by.get(name)
         if not row.runs and not (extra and not add_extra(extra)):
@@ -141,12 +180,10 @@ def decide(
         )
     if machine.claims and _claimed(config, machine.claims) == "unsupported":
         return no("The plugin says that it does not support this family.", "Choose another model.")
-    if weights and weights.name not in rows and not machine.claims:
-        names = (weights.name, f"{weights.name} experts" * _has_experts(config))
-        if why := next(filter(None, map(_FOR_OTHERS.get, names)), ""):
-            return no(
-                f"The {machine.name} kernels do not run this model: {why}.", _other_weights(machine)
-            )
+    if weights and not machine.claims and (lack := _only_elsewhere(config, weights, machine)):
+        return no(
+            f"The {machine.name} kernels do not run this model: {lack}.", _other_weights(machine)
+        )
     if weights and not weights.is_announced and NAMED_FORMAT not in wanted:
         return no(
             "The weights are quantised, but config.json does not say so.",

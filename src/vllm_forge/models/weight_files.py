@@ -78,7 +78,8 @@ def refuse_other_things(name: str, files: Collection[str]) -> None:
     if any(file.lower().endswith(".gguf") for file in files):
         raise RequestError(
             f"{name} has weights in llama.cpp's GGUF format, which `serve` does not load.",
-            "Name the model that they were made from, or its AWQ or GPTQ version.",
+            "Name the 16-bit model that they were made from, or its AWQ or GPTQ version. On a CPU, "
+            "--quantize int4 or int8 makes the 16-bit model about as small while it loads.",
         )
     cached = ({Path(name).name} if "snapshots" in files else set()) | set(files)
     if models := sorted(each for each in cached if each.startswith("models--")):

@@ -16,6 +16,7 @@ from vllm_forge.context import Context
 from vllm_forge.envs import socks
 from vllm_forge.errors import RequestError
 from vllm_forge.installing.installation import Installation
+from vllm_forge.models import quantize
 from vllm_forge.models.fit import Overrides
 from vllm_forge.models.hubs import hugging_face_variables
 from vllm_forge.models.machine import Machine
@@ -88,6 +89,10 @@ def theirs(words: Sequence[str]) -> argparse.Namespace:
     for name in ("tensor", "pipeline", "data"):
         parser.add_argument(f"--{name}-parallel-size", f"-{name[0]}p", type=_count)
     parser.add_argument("--port", type=int)
+    parser.add_argument("--quantization", "-q")
+    for name in ("--tool-call-parser", "--reasoning-parser", "--chat-template", "--tokenizer"):
+        parser.add_argument(name)
+    parser.add_argument("--enable-auto-tool-choice", action=argparse.BooleanOptionalAction)
 
     def parse(words: Sequence[str]) -> argparse.Namespace:
         dashed = (re.sub(r"^--[^=]+", lambda flag: flag[0].replace("_", "-"), w) for w in words)
@@ -100,14 +105,16 @@ def theirs(words: Sequence[str]) -> argparse.Namespace:
 
 def unless_given(options: Mapping[str, object], given: argparse.Namespace) -> list[str]:
     """As words for vLLM, without the options that the user has set."""
-    return [f"{flag(k)}={value}" for k, value in options.items() if getattr(given, k) is None]
+    ours = {flag(name): value for name, value in options.items() if getattr(given, name) is None}
+    return [name if value is True else f"{name}={value}" for name, value in ours.items()]
 
 
-def features(given: argparse.Namespace) -> list[str]:
+def features(given: argparse.Namespace, chosen: Overrides) -> list[str]:
     """The abilities that these options need."""
+    is_named = given.quantization or any(w.startswith("--quantization") for w in given.others)
     used = {
         "fp8-kv-cache": str(given.kv_cache_dtype).startswith("fp8"),
-        NAMED_FORMAT: any(word.startswith(("--quantization", "-q")) for word in given.others),
+        NAMED_FORMAT: is_named and not chosen.quantize,
         "lora": given.enable_lora,
         "speculation": any(word.startswith(("--spec", "-sc")) for word in given.others),
         "prompt-embeddings": "--enable-prompt-embeds" in given.others,
@@ -125,6 +132,13 @@ def compiles(ctx: Context, given: argparse.Namespace, machine: Machine) -> bool:
     )
 
 
+def _quantize(ctx: Context, given: argparse.Namespace, machine: Machine) -> str | None:
+    if given.quantization is None:
+        return ctx.settings.quantize
+    is_ours = given.quantization in quantize.BITS and not machine.has_own_memory
+    return given.quantization if is_ours else None
+
+
 def overrides(ctx: Context, given: argparse.Namespace, machine: Machine) -> Overrides:
     legacy = _amount(os.environ.get("VLLM_CPU_KVCACHE_SPACE", "") + "G")
     return Overrides(
@@ -136,6 +150,8 @@ def overrides(ctx: Context, given: argparse.Namespace, machine: Machine) -> Over
         replicas=given.data_parallel_size or 1,
         compiles=compiles(ctx, given, machine),
         threads=ctx.settings.threads,
+        quantize=_quantize(ctx, given, machine),
+        users=ctx.settings.users,
     )
 
 

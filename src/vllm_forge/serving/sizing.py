@@ -7,12 +7,12 @@ from dataclasses import dataclass, replace
 
 from vllm_forge.errors import HostError, RequestError
 from vllm_forge.host.resources import GIB, MIB, SHARED_MEMORY_ADVICE
-from vllm_forge.models import fit, support
+from vllm_forge.models import fit, quantize, support
 from vllm_forge.models.assessment import Assessment
 from vllm_forge.models.config import UnknownShape
 from vllm_forge.models.fit import Fit, Overrides
 from vllm_forge.models.placement import Placement
-from vllm_forge.serving import launch
+from vllm_forge.serving import launch, parsers
 
 _LEAST_CACHE = 64 * MIB
 """For a model that keeps nothing. vLLM takes 0 to mean its default."""
@@ -52,18 +52,33 @@ def best_fit(judged: Assessment, chosen: Overrides) -> Fit:
     return found
 
 
-def _refuse(judged: Assessment, found: Fit) -> HostError:
-    shorter = f"--context {found.max_context} or " if found.max_context else ""
+def fits_with(judged: Assessment, chosen: Overrides, found: Fit) -> list[str]:
+    """For a model that does not fit, the values of --quantize with which it would."""
+    if found.fits or False in (judged.support.runs, judged.with_quantize.runs):
+        return []
+    here, usable = judged.machine, judged.with_quantize.dtypes
+    return [
+        mode
+        for mode in quantize.BITS
+        if fit.choose(judged.quantized(mode), here, usable, chosen).fits
+    ]
+
+
+def _refuse(judged: Assessment, chosen: Overrides, found: Fit) -> HostError:
+    modes = fits_with(judged, chosen, found)
+    ways = [f"--quantize {mode}" for mode in modes]
+    ways += [f"--context {found.max_context}"] * (0 < found.max_context < found.context)
+    ways += ["fewer --users"] * bool(chosen.users and found.max_context)
     formats = support.formats(judged.machine)
     smaller = f" These formats take less memory, and run here: {formats}." if formats else ""
+    verdict = {"runs": judged.support.runs, "reason": judged.support.reason}
     return HostError(
         f"{judged.place.name} does not fit: in {found.dtype} it takes {found.peak_bytes / GIB:.1f} "
         f"GiB, {found.weights_bytes / GIB:.1f} of them weights, and "
         f"{found.free_bytes / GIB:.1f} are free, of which some are kept spare.",
-        f"Use {shorter}a smaller model, or free some memory.{'' if judged.format else smaller}",
-        report={
-            "fit": found.describe() | {"runs": judged.support.runs, "reason": judged.support.reason}
-        },
+        f"Use {' or '.join([*ways, 'a smaller model'])}, or free some memory."
+        + ("" if judged.format else smaller),
+        report={"fit": found.describe() | verdict | {"fits_with_quantize": modes}},
     )
 
 
@@ -86,10 +101,17 @@ def _known(judged: Assessment, chosen: Overrides, given: Namespace) -> Sized:
     if not found.fits and (shrinks or chosen.stages > 1):
         return _unknown(judged, chosen, "The weights may not fit.")
     if not found.fits:
-        raise _refuse(judged, found)
+        raise _refuse(judged, chosen, found)
+    weights = f" with {chosen.quantize} weights" if chosen.quantize else ""
     judged.ctx.reporter.note(
-        f"{found.dtype}, a context of {found.context}, about {found.peak_bytes / GIB:.1f} GiB"
+        f"{found.dtype}{weights}, a context of {found.context}, "
+        f"about {found.peak_bytes / GIB:.1f} GiB"
     )
+    if found.users is not None:
+        judged.ctx.reporter.note(
+            f"a KV cache for {found.users} user{'s' * (found.users != 1)} with "
+            f"{found.tokens_per_user} tokens each (see --users)"
+        )
     each = found.kv_cache_bytes // len(found.placement.nodes)
     options: dict[str, object] = {
         "dtype": found.dtype,
@@ -103,7 +125,8 @@ def _known(judged: Assessment, chosen: Overrides, given: Namespace) -> Sized:
 
 
 def _unknown(judged: Assessment, chosen: Overrides, why: str) -> Sized:
-    judged.ctx.reporter.warn(f"{why} vLLM will choose the context.")
+    unused = ", and --users has no effect" if chosen.users else ""
+    judged.ctx.reporter.warn(f"{why} vLLM will choose the context{unused}.")
     here, usable = judged.machine, judged.support.dtypes
     # 16 bits, since the model may be too large for 32.
     halves = [dtype for dtype in usable if dtype != "float32"] or usable
@@ -134,4 +157,8 @@ def decide(judged: Assessment, given: Namespace) -> Sized:
     # On a CPU, vLLM's own default is nine tenths of the machine's memory.
     if judged.machine.has_own_memory or given.gpu_memory_utilization:
         del sized.options["kv_cache_memory_bytes"]
+    if chosen.quantize:
+        sized.options["quantization"] = chosen.quantize
+    if sized.kind in (None, "generation", "vision"):
+        sized.options.update(parsers.options(judged, given))
     return sized

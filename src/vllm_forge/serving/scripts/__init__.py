@@ -1,0 +1,1 @@
+"""Programs that run with the Python of an installation. They import nothing of ours."""
