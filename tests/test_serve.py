@@ -95,7 +95,7 @@ def quantised(method, **more):
     ("config", "words", "cause", "way_out"),
     [
         (SMALL | AWQ, (), "do not run AWQ", "--tuning on"),
-        (quantised("gptq", bits=4), (), "do not run GPTQ", "W8A8"),
+        (quantised("gptq", bits=4), (), "do not run GPTQ", "FP8"),
         (quantised("fp8", weight_block_size=[128, 128]), (), "each block", "avx512-amx"),
         (SMALL, ("--", "--enable-prompt-embeds"), "Prompt embeddings", "--tuning on"),
         (quantised("mxfp4"), (), "MXFP4", "avx512-amx"),

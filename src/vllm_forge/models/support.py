@@ -82,8 +82,8 @@ def _claimed(config: Section, claims: Claims) -> str | None:
 
 
 def _has_our_kernels(machine: Machine) -> bool:
-    """With them, a format's row holds for more kinds of checkpoint. They bring `quantize`."""
-    return machine.runs(quantize.ABILITY)
+    """With them, a format's row holds for more kinds of checkpoint. Only they run NVFP4."""
+    return machine.runs("nvfp4")
 
 
 def _doubt(config: Section, weights: Format | None, machine: Machine) -> str | None:

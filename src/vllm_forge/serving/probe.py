@@ -18,7 +18,7 @@ from vllm_forge.serving.client import (
     Mismatch,
     NoChatTemplate,
     NotOffered,
-    _NotJudged,
+    Refused,
 )
 from vllm_forge.serving.endpoint import LIST_SECONDS, Endpoint
 from vllm_forge.wheels.checks import Check, failed

@@ -251,9 +251,10 @@ def choose(words: list[str]) -> dict[str, Any]:
         tools = tools or for_tools(chat, family, theirs or reasoning, strictly=True)
         lossy = None if tools else for_tools(chat, family, theirs or reasoning, strictly=False)
         # Two parsers of one name were written for each other.
-        if reasoning and tools:
+        if thinks and tools:
             samples = chat.with_and_without_tools(with_thoughts=True)
-            reasoning = tools if chat.reads(tools, tools, samples) else reasoning
+            if any(each.meant.reasoning for each in samples) and chat.reads(tools, tools, samples):
+                reasoning = tools
     return {"tools": tools, "lossy": lossy, "reasoning": reasoning, "thinks": thinks}
 
 
