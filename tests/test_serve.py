@@ -96,9 +96,9 @@ def quantised(method, **more):
     [
         (SMALL | AWQ, (), "do not run AWQ", "--tuning on"),
         (quantised("gptq", bits=4), (), "do not run GPTQ", "FP8"),
-        (quantised("fp8", weight_block_size=[128, 128]), (), "each block", "avx512-amx"),
+        (quantised("fp8", weight_block_size=[128, 128]), (), "each block", "runs it"),
         (SMALL, ("--", "--enable-prompt-embeds"), "Prompt embeddings", "--tuning on"),
-        (quantised("mxfp4"), (), "MXFP4", "avx512-amx"),
+        (quantised("mxfp4"), (), "MXFP4", "runs it"),
         (quantised("bitsandbytes"), (), "need a GPU", "unquantised"),
         (SMALL | {"quantize": "w8a8"}, (), "Ascend", "unquantised"),
         (CONFIGS["qwen3_5-0_8b"], ("--dtype=float32",), "only bfloat16", "Use bfloat16"),
