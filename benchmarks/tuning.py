@@ -74,7 +74,9 @@ class _Contest:
             if name == "ours" or not quantize:
                 yield name, engines.vllm(box, variant, model, log, quantization=quantize), read
         if "Repeating" in self.given.measures and not quantize:
-            engine = engines.vllm(self.boxes["ours"], variant, model, log, speculative_config=_NGRAMS)
+            engine = engines.vllm(
+                self.boxes["ours"], variant, model, log, speculative_config=_NGRAMS
+            )
             yield "ours, n-grams", engine, read
         if self.given.prefix:
             more = [f"--quantize={quantize}"] if quantize else []
@@ -93,7 +95,11 @@ class _Contest:
         with ExitStack() as stack:
             asks = {name: stack.enter_context(engine) for name, engine, _ in chosen}
             for measure in self.given.measures:
-                able = {n: ask for n, ask in asks.items() if "llama" not in n or "sampled" not in measure}
+                able = {
+                    n: ask
+                    for n, ask in asks.items()
+                    if "llama" not in n or "sampled" not in measure
+                }
                 rounds = [
                     {name: ask(measure, seed, new) for name, ask in able.items()}
                     for seed in range(self.given.runs + 1)

@@ -31,6 +31,8 @@ TRAP, MARK = "__builtin_trap();", "users_line()"
 VEC, TYPES = "csrc/cpu/cpu_attn_vec.hpp", "csrc/cpu/cpu_types_x86.hpp"
 LAYERS, PLATFORM = "vllm/model_executor/layers/utils.py", "vllm/platforms/cpu.py"
 LINEAR = "vllm/model_executor/kernels/linear"
+METHODS = "vllm/model_executor/layers/quantization"
+COMPRESSED = "compressed_tensors/compressed_tensors_moe/compressed_tensors_moe"
 
 
 def after(pattern, code):
@@ -102,6 +104,24 @@ REPORTED = {
         ("vllm/_cpu_ops.py", in_python("cpu_gemm_wna16")),
         ("csrc/cpu/cpu_wna16.cpp", in_body("void dequant")),
     ],
+    "eight-bit": [
+        (f"{LINEAR}/int8/cpu.py", in_python("_apply_weights_onednn")),
+        ("csrc/cpu/dnnl_kernels.cpp", in_body("void onednn_scaled_mm")),
+    ],
+    "formats": [
+        (f"{LINEAR}/fp8/pytorch.py", in_python("apply_scaled_mm")),
+        (f"{METHODS}/auto_gptq.py", in_python("_setup_kernel")),
+        (f"{METHODS}/auto_awq.py", in_python("get_fused_moe_quant_config")),
+        (f"{METHODS}/mxfp4.py", in_python("apply")),
+        (f"{METHODS}/{COMPRESSED}_w8a8_int8.py", in_python("process_weights_after_loading")),
+        (f"{METHODS}/{COMPRESSED}_w8a8_fp8.py", in_python("process_weights_after_loading")),
+    ],
+    "sampling": [("csrc/cpu/sampling/common.h", in_body("float gumbel_noise32"))],
+    "replay": [
+        ("vllm/model_executor/models/qwen3.py", in_python("forward")),
+        ("vllm/model_executor/models/transformers/fusers/glu.py", in_python("forward")),
+        ("vllm/v1/attention/backends/cpu_attn.py", in_python("do_kv_cache_update")),
+    ],
     "features": [
         ("vllm/v1/worker/cpu_worker.py", in_python("init_device")),
         ("vllm/config/vllm.py", in_python("_get_standalone_cpu_model_runner_unsupported_features")),
@@ -132,13 +152,15 @@ KEPT = {
     "rotary-heads",
     "lfm2-own-head",
     "int8-without-vnni",
+    "expert-bias",
+    "quantize",
     "four-bit-limits",
     "compile-cache",
     "usable-memory",
 }
 """These edit a function, and let all of its lines run."""
-ADD_ONLY = {"fma", "rounding", "lazy-llguidance"}
-"""A flag, a call around a value in lines that must match, and an import."""
+ADD_ONLY = {"fma", "rounding", "lazy-llguidance", "prefetch", "quantized"}
+"""A flag, a call around a value in lines that must match, an import, a hint, and new operators."""
 
 
 def named_edits():
@@ -155,7 +177,7 @@ def test_no_step_escapes_these_tests():
     assert sorted(ours) == sorted([*REPORTED, *KEPT, *ADD_ONLY])
     assert REPORTED.keys() == seen.replaced().keys()
     assert ADD_ONLY.isdisjoint(each.values[0] for each in named_edits())
-    assert not [name for name in ADD_ONLY if list(tuning.FOLDER.glob(f"{name}/**/*.[hc]*"))]
+    assert not [name for name in ADD_ONLY if list(tuning.FOLDER.glob(f"{name}/cpu/**/*.*"))]
 
 
 @pytest.fixture(scope="module")
@@ -237,7 +259,14 @@ def test_a_change_to_what_a_step_stands_in_for_is_reported(sources, plan_for, st
 )
 def test_a_change_beside_that_code_costs_no_tuning(sources, plan_for, file, change):
     with changed(sources() / file, change):
-        assert source_changes.find(plan_for(), sources()).misfits == {}
+        # A replayed step leaves out all the Python of a file that it runs.
+        assert source_changes.find(plan_for(), sources()).misfits.keys() <= {"replay"}
+
+
+def test_replay_trusts_only_the_files_that_the_build_compares():
+    module = ast.parse((tuning.FOLDER / "replay/_cpu_replay.py").read_bytes())
+    seen_files = next(n.value for n in module.body if ast.unparse(n).startswith("SEEN ="))
+    assert ast.literal_eval(seen_files) == seen.replaced()["replay"].code
 
 
 class Anything(dict):
@@ -289,13 +318,14 @@ def test_a_fork_with_all_of_these_changes_gets_its_own_code(sources, plan_for, t
     own = {f: (fork / f).read_text() for f in (LAYERS, f"{LINEAR}/int8/cpu.py", PLATFORM)}
     tree.change(fork, tree.series((), plan.steering.patches), source_changes.CpuChanges(plan), None)
     fitted = source_changes.fitted(plan, fork)
-    assert fitted.tuning.applied == ("fma", "rounding")
+    assert fitted.tuning.applied == ("fma", "rounding", "quantized", "quantize")
     assert fitted.left_out.keys() == REPORTED.keys() - tuning.table().keys() - {"optional-onednn"}
     for file, text in own.items():
         for word in ("take_over", "process_weights_for_onednn(", "AMX_MLA"):
             assert (fork / file).read_text().count(word) == text.count(word)
     added = {path.name for path in fork.glob("vllm/_cpu_*.py")} - {"_cpu_ops.py"}
-    assert added == {path.name for path in recipe.FOLDER.glob("python/*.py")}
+    ours = [*recipe.FOLDER.glob("python/*.py"), *tuning.FOLDER.glob("quantize*/*.py")]
+    assert added == {path.name for path in ours}
 
 
 def test_a_forks_own_refusal_stays(sources, tmp_path):
@@ -311,7 +341,9 @@ def test_the_backtest_does_not_know_its_own_release(sources, plan_for):
     release = plan_for("0.36.0").release.model_copy(update={"is_backtested": True})
     known = seen.nearest(release)
     assert known.release == "0.35.0"
-    assert seen.changes(sources("0.36.0"), known, tuning.table()).keys() == {"attention"}
+    assert seen.changes(
+        sources("0.36.0"), known, tuning.offered(plan_for().variants, "0.35.0")
+    ).keys() == {"attention"}
 
 
 def test_all_that_only_the_replaced_code_calls_is_in_its_fingerprint(sources):

@@ -11,7 +11,7 @@ from test_fit import GIB, SMOL, machine
 from vllm_forge.backends import hosts
 
 EXPERTS = CONFIGS["qwen3-30b-a3b"]
-NEW_ROWS = ("quantize", "auto-round", "nvfp4", "eight-bit-experts")
+NEW_ROWS = ("quantize", "auto-round", "nvfp4", "other-experts")
 EARLIER = {name: row for name, row in TUNED.items() if name not in NEW_ROWS}
 
 
@@ -65,7 +65,7 @@ def test_each_format_runs_and_an_earlier_table_promises_no_more(
     ("stated", "row"),
     [
         ({"quant_method": "auto-round", "bits": 4}, "four-bit-experts"),
-        ({"quant_method": "fp8"}, "eight-bit-experts"),
+        ({"quant_method": "gptq", "bits": 4}, "four-bit-experts"),
     ],
 )
 def test_experts_need_their_own_row(fit, stated, row):

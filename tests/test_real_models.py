@@ -69,9 +69,9 @@ def test_each_of_our_corrections_is_needed_and_a_wrong_no_is_found(level, monkey
     undone = {
         f"{models}/layers/rotary_embedding/base.py": (b"if query.dim() > 2 or", b"if False and"),
         f"{models}/models/lfm2_moe.py": (b"if config.tie_word_embeddings else", b"if True else"),
-        "vllm/_cpu_int8.py": (b"if _overflows():", b"if False:"),
+        f"{models}/layers/fused_moe/router/cpu_router.py": (b"bias is None", b"bias is not 0"),
     }
-    names = ["deepseek", "lfm2", "lfm2-moe-untied", "w8a8"]
+    names = ["deepseek", "lfm2", "lfm2-moe-untied", "ernie4_5"]
     done = level("models", ",".join(f"{n}-float32" for n in (*names, "embeddings")), undone)
     assert {check.status for check in done.values()} == {"failed"}
     assert all("differ from" in done[f"{name}-float32"].reason for name in names)
@@ -83,11 +83,15 @@ def test_each_added_feature_and_format_is_checked(level):
         "vllm/_cpu_speculation.py": (b"if token != sampled[n]", b"if False"),
         "vllm/_cpu_runner.py": (b"own.copy_(given)", b"pass"),
         "vllm/_cpu_features.py": (b"or has_processors", b""),
-        "vllm/_cpu_four_bit.py": (b"if config.zero_points:", b"if False:"),
+        "vllm/_cpu_four_bit.py": (b"if config.zero_points else", b"if False else"),
+        "vllm/_cpu_eight_bit.py": (b"scales[:, None]", b"scales.flip(0)[:, None]"),
+        "vllm/_cpu_dense.py": (b"())) > 1:", b"())) > 9:"),
+        "vllm/_cpu_expert_formats.py": (b"(-1, 2, 4)", b"(-1, 4, 2)"),
+        "vllm/_cpu_quantize.py": (b"weight.data, self.bits", b"weight.data.flip(0), self.bits"),
     }
     cases = "speculation,draft-model-float32,prompt-embeddings,logits-processor,awq-float16"
-    done = level("models", cases, broken)
-    assert [check.status for check in done.values()] == ["failed"] * 5
+    done = level("models", f"{cases},w8a8-float32,nvfp4,awq-experts,quantize-int8", broken)
+    assert [check.status for check in done.values()] == ["failed"] * 9
     assert all(re.search("differ from|draft tokens", check.reason) for check in done.values())
 
 

@@ -20,6 +20,7 @@ from vllm_forge.store.digest import tree_sha256
 from vllm_forge.wheels import sbom
 
 X86 = cpu.targets()["cpu-x86"]
+FORMATS = ["quantized", "four-bit", "eight-bit", "formats", "quantize"]
 PLAN = ("plan", "--target=cpu-x86", "--json")
 
 
@@ -27,12 +28,20 @@ PLAN = ("plan", "--target=cpu-x86", "--json")
     ("words", "label", "added"),
     [
         (["--isa=avx2"], "cpu.avx2", list(tuning.table())),
-        (["--isa=avx512", "--tuning=on"], "cpu.avx512", ["rounding", "products", "features"]),
-        (["--isa=avx512-amx", "--vllm=0.33.0"], "cpu.avx512amx", []),
+        (
+            ["--isa=avx512", "--tuning=on"],
+            "cpu.avx512",
+            ["rounding", "products", *FORMATS, "sampling", "replay", "features"],
+        ),
+        (["--isa=avx512-amx", "--vllm=0.33.0"], "cpu.avx512amx", ["products", *FORMATS[:3]]),
         (["--tuning=off"], "cpu.stock", []),
         (["--tuning=off", "--isa=avx2", "--local-version=a.1"], "cpu.avx2.stock.a.1", []),
         (["--local-version=stock.2"], "cpu.stock.2", []),
-        (["--target=cpu-aarch64", "--onednn=none"], "cpu.armv82.nodnnl", ["four-bit", "features"]),
+        (
+            ["--target=cpu-aarch64", "--onednn=none"],
+            "cpu.armv82.nodnnl",
+            [*FORMATS, "replay", "features"],
+        ),
     ],
 )
 def test_the_plan_names_the_additions_and_the_version_their_absence(forge, words, label, added):
@@ -57,7 +66,7 @@ def test_the_table_names_real_variants_and_the_docs_name_each_row():
     known = {each.name for target in cpu.targets().values() for each in target.all_variants}
     page = (Path(__file__).parents[1] / "docs/tuning.md").read_text()
     for name, row in tuning.table().items():
-        assert (set(row.variants) <= known, f"| `{name}` |" in page) == (True, True)
+        assert (set(row.variants or ()) <= known, f"| `{name}` |" in page) == (True, True)
     assert {row.tuning for row in abilities.table().values()} <= {None, *tuning.table()}
 
 
@@ -70,10 +79,10 @@ def real_source(warm, tmp_path):
         whole = tree.unpacked(
             ctx, origin.released("vllm", catalog.release(version).source).fetch(ctx)
         )
-        for part in ("csrc/cpu", "vllm/config", "vllm/v1/worker", "vllm/model_executor/kernels"):
+        for part in ("csrc/cpu", "vllm/config", "vllm/v1/worker", "vllm/model_executor"):
             shutil.copytree(whole / part, tmp_path / "source" / part)
-        layers = Path("vllm/model_executor/layers/utils.py")
-        return tiny_vllm.write(tmp_path / "source", {layers: (whole / layers).read_text()})
+        own = {"vllm/envs.py": (whole / "vllm/envs.py").read_text()}
+        return tiny_vllm.write(tmp_path / "source", own)
 
     return copy
 
@@ -88,13 +97,12 @@ def test_a_changed_source_loses_only_what_stands_beside_the_change(real_source):
         (source / name).write_text((source / name).read_text().replace(old, new))
     before = tree_sha256(source / "vllm/config")
     left_out = tuning.attach(tuning.table(), source)
-    assert list(left_out) == ["attention", "features"]
+    assert list(left_out) == ["attention", "prefetch", "features"]
+    assert left_out["prefetch"] == "it needs `attention`"
     assert "CPUWorker.init_device" in left_out["features"]
     assert tree_sha256(source / "vllm/config") == before  # its first edit is undone
-    assert sorted(p.name for p in source.glob("vllm/*.py")) == [
-        "_cpu_four_bit.py",
-        "_cpu_products.py",
-    ]
+    added = {path.name for path in source.glob("vllm/_cpu_*.py")}
+    assert ("_cpu_products.py" in added, "_cpu_features.py" in added) == (True, False)
 
 
 @pytest.mark.toolchain

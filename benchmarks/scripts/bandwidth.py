@@ -1,4 +1,4 @@
-"""Print how many bytes a second all cores read from memory. Run it with an installation's Python."""
+"""Print how many bytes a second all cores read from memory. It needs torch."""
 
 import timeit
 

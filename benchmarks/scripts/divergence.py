@@ -42,7 +42,9 @@ def q4_0(layers: dict[str, Any], path: str, config: Any) -> Iterator[Any]:
         tensor = stored.get(f"{names.get_name(name)}.weight") or stored["token_embd.weight"]
         weight = torch.tensor(gguf.dequantize(tensor.data, tensor.tensor_type))
         if name.endswith(("q_proj", "k_proj")):  # make_gguf.py has reordered their rows
-            weight = weight.unflatten(0, (-1, config.head_dim // 2, 2)).transpose(1, 2).flatten(0, 2)
+            weight = (
+                weight.unflatten(0, (-1, config.head_dim // 2, 2)).transpose(1, 2).flatten(0, 2)
+            )
         yield partial(torch.nn.functional.linear, weight=weight)
 
 

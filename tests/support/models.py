@@ -16,7 +16,7 @@ CONFIGS = {
 LLAMA_8B = CONFIGS["llama-3-8b"]
 SMALL = LLAMA_8B | {"num_hidden_layers": 1, "vocab_size": 9}
 AWQ = {"quantization_config": {"quant_method": "awq", "bits": 4, "group_size": 128}}
-_FORMATS = "w8a8 awq gptq auto-round fp8 fp8-blocks mxfp4 nvfp4 four-bit-experts eight-bit-experts"
+_FORMATS = "w8a8 awq gptq auto-round fp8 fp8-blocks mxfp4 nvfp4 four-bit-experts other-experts"
 TUNED = {
     name: Ability(
         kind="feature" if name == "quantize" else "format",

@@ -20,11 +20,7 @@ _FAMILIES = {
 }
 """The keys of config.json, and the starts of its model_type, that show each."""
 _EXPERTS = ("num_experts", "num_local_experts", "n_routed_experts")
-_FOR_EXPERTS = {
-    **dict.fromkeys(("awq", "gptq", "auto-round"), "four-bit-experts"),
-    **dict.fromkeys(("w8a8", "fp8", "fp8-blocks"), "eight-bit-experts"),
-}
-"""The further row that a format needs in a model with experts."""
+_FOUR_BIT = ("awq", "gptq", "auto-round")
 _WITH_EXPERTS = ("awq", "gptq", "modelslim")
 """The formats that are known to run with experts and without, even with vLLM's own kernels."""
 _NO_FLOAT16 = ("gemma2", "gemma3", "gemma3_text", "glm4", "shieldgemma2")
@@ -82,8 +78,8 @@ def _claimed(config: Section, claims: Claims) -> str | None:
 
 
 def _has_our_kernels(machine: Machine) -> bool:
-    """With them, a format's row holds for more kinds of checkpoint. Only they run NVFP4."""
-    return machine.runs("nvfp4")
+    """With them, a format's row holds for more kinds of checkpoint."""
+    return machine.runs("other-experts")
 
 
 def _doubt(config: Section, weights: Format | None, machine: Machine) -> str | None:
@@ -147,8 +143,8 @@ def decide(
         dtypes = tuple(dtype for dtype in dtypes if dtype != "float16")
         limits.append("this model overflows in float16")
     wanted = [*([weights.name] if weights else []), *needs(config), *needed]
-    if weights and weights.name in _FOR_EXPERTS and _has_experts(config):
-        wanted.append(_FOR_EXPERTS[weights.name])
+    if weights and weights.name in _FOUR_BIT and _has_experts(config):
+        wanted.append("four-bit-experts")
     rows = {name: machine.abilities[name] for name in wanted if name in machine.abilities}
     for row in rows.values():
         if row.runs and (fewer := tuple(d for d in dtypes if d in row.dtypes)) != dtypes:

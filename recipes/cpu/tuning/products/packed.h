@@ -58,8 +58,8 @@ struct Product {
       with_constant<kTile>(in_tile,
                            [&](auto n) { multiply_pairs<n>(widened, width, pairs, steps, sums); });
     } else {
-      const Columns<Number> panels{weight + first_output * inputs, 16 * inputs, 16};
-      multiply_tile<true>(in_tile, widened, width, panels, inputs, sums, 32, false);
+      const auto panels = streamed(weight + first_output * inputs, 16 * inputs);
+      multiply_tile(in_tile, widened, width, panels, inputs, sums, 32, false);
     }
     for (int t = 0; t < in_tile; ++t) {
       for (int64_t i = 0, n = first_output; i < 32 && n < outputs; i += kLanes, n += kLanes) {

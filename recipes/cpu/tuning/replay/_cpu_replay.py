@@ -145,7 +145,7 @@ class _Steps:
         self.is_refused = False
 
     def learn(self, runner: Any, inputs: dict[str, Any], context: Any) -> Any:
-        """The model's own result. A step only writes its own keys and values, so it may run twice."""
+        """The model's result. A step writes only its own keys and values, and may run twice."""
         size, result = len(inputs["positions"]), None
         self.counts[size] += 1
         try:

@@ -17,7 +17,12 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 _READERS = {"item", "tolist", "numpy", "data_ptr", "__array__", "__bool__", "__index__", "__int__"}
 _READERS |= {"__float__", "__dlpack__", "__repr__", "__format__", "__contains__", "untyped_storage"}
-_UNREPEATABLE = {"data_dependent_output", "dynamic_output_shape", "nondeterministic_seeded", "inplace_view"}
+_UNREPEATABLE = {
+    "data_dependent_output",
+    "dynamic_output_shape",
+    "nondeterministic_seeded",
+    "inplace_view",
+}
 _COPIES = ("_to_copy", "to", "type_as", "clone", "contiguous")
 
 
@@ -54,7 +59,9 @@ class Recording(TorchDispatchMode):  # type: ignore[misc]
         obstacles = self.obstacles
 
         class Reads(TorchFunctionMode):  # type: ignore[misc]
-            def __torch_function__(self, own: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+            def __torch_function__(
+                self, own: Any, _: Any, args: Any = (), kwargs: Any = None
+            ) -> Any:
                 if getattr(own, "__name__", "") in _READERS:
                     obstacles.append(f"Python reads a tensor with {own.__name__}")
                 return own(*args, **kwargs or {})
@@ -133,7 +140,9 @@ class Tape:
     def _moved(self, tensor: Any) -> Any:
         if not tensor.numel() or (buffer := self._buffers.get(_place(tensor))) is None:
             return tensor
-        return tensor.new_empty(0).set_(buffer, tensor.storage_offset(), tensor.shape, tensor.stride())
+        return tensor.new_empty(0).set_(
+            buffer, tensor.storage_offset(), tensor.shape, tensor.stride()
+        )
 
     def _add(self, call: _Call, new: list[Any], keys: Mapping[int, Any]) -> None:
         operator, name = call.operator, call.operator.overloadpacket.__name__

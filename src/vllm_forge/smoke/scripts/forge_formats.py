@@ -87,11 +87,20 @@ def _by_channel(dtype: Any) -> Callable[[Any], Stored]:
 
 
 def _fp8_blocks(weight: Any) -> Stored:
-    blocks = weight.unflatten(1, (-1, _GROUP)).unflatten(0, (-1, _GROUP))
+    padded = torch.nn.functional.pad(weight, (0, 0, 0, -len(weight) % _GROUP))
+    blocks = padded.unflatten(1, (-1, _GROUP)).unflatten(0, (-1, _GROUP))
     scales = blocks.abs().amax((1, 3), keepdim=True) / _FP8_MAX
     values = (blocks / scales).to(torch.float8_e4m3fn)
-    tensors = {"weight": values.reshape(weight.shape), "weight_scale_inv": scales[:, 0, :, 0]}
-    return tensors, (values.float() * scales).reshape(weight.shape)
+    stored, meant = (
+        t.reshape(padded.shape)[: len(weight)] for t in (values, values.float() * scales)
+    )
+    return {"weight": stored, "weight_scale_inv": scales[:, 0, :, 0]}, meant
+
+
+def _fp8_tensors(weight: Any) -> Stored:
+    values, scale = _by_row(weight.flatten(), torch.float8_e4m3fn)
+    values = values.view(weight.shape)
+    return {"weight": values, "weight_scale": scale[0]}, values.float() * scale
 
 
 def _fp4(blocks: Any, scales: Any) -> tuple[Any, Any]:
@@ -153,6 +162,8 @@ def _in_4_bits(form: str, kind: str, group: int, **more: Any) -> dict[str, Any]:
     return _compressed_tensors(form, weights | more)
 
 
+_ROUTERS = [f"model.layers.{number}.mlp.gate" for number in range(2)]
+_FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "ignored_layers": _ROUTERS}
 _AWQ = {"quant_method": "awq", "bits": 4, "zero_point": True, "version": "gemm"}
 _FOUR = {"bits": 4, "group_size": _GROUP}
 _FORMATS: dict[str, tuple[Callable[[Any], Stored], dict[str, Any]]] = {
@@ -177,11 +188,8 @@ _FORMATS: dict[str, tuple[Callable[[Any], Stored], dict[str, Any]]] = {
         {"quant_method": "modelopt", "quant_algo": "NVFP4", "ignore": ["lm_head", "*.mlp.gate"]},
     ),
     "gptq": (_gptq, _FOUR | {"quant_method": "gptq", "sym": True, "desc_act": False}),
-    "fp8-blocks": (
-        _fp8_blocks,
-        {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [_GROUP] * 2}
-        | {"ignored_layers": [f"model.layers.{n}.mlp.gate" for n in range(2)]},
-    ),
+    "fp8-blocks": (_fp8_blocks, _FP8 | {"weight_block_size": [_GROUP] * 2}),
+    "fp8-tensors": (_fp8_tensors, _FP8),
     "gpt-oss": (
         _gpt_oss,
         {
@@ -213,7 +221,7 @@ def quantise(model: Any, folder: Path, name: str) -> None:
     store, described = _FORMATS[name]
     tensors = load_file(folder / "model.safetensors")
     for key, weight in _weights(model, tensors):
-        if key.endswith("_proj" if name == "gpt-oss" else "_proj.weight"):
+        if key.endswith("_proj" if name == "gpt-oss" else ("_proj.weight", "_mqa.weight")):
             stored, meant = store(weight.data)
             weight.data.copy_(meant)
             del tensors[key]

@@ -15,9 +15,16 @@ template <typename Number>
 struct Columns {
   const Number* first;
   int64_t to_second_half, to_next_row;
+  const Number* soon[2];  // while each half is read, as many values are fetched from here
 };
 
-template <bool Streams, int Rows, int Halves, typename Number>
+// Halves that each come from memory in order.
+template <typename Number>
+Columns<Number> streamed(const Number* first, int64_t to_second_half) {
+  return {first, to_second_half, 16, {first + 1024, first + to_second_half + 1024}};
+}
+
+template <int Rows, int Halves, typename Number>
 [[gnu::noinline]] void multiply_part(const float* a, int64_t a_stride, Columns<Number> b,
                                      int64_t steps, float* c, int64_t c_stride, bool add) {
   constexpr int InHalf = 16 / kLanes, Vectors = Halves * InHalf;
@@ -28,9 +35,7 @@ template <bool Streams, int Rows, int Halves, typename Number>
     }
   }
   for (int64_t k = 0; k < steps; ++k, b.first += b.to_next_row) {
-    FORGE_UNROLL for (int half = 0; Streams && half < Halves; ++half) {
-      __builtin_prefetch(b.first + half * b.to_second_half + 1024);
-    }
+    FORGE_UNROLL for (int half = 0; half < Halves; ++half) __builtin_prefetch(b.soon[half] + 16 * k);
     Floats column[Vectors];
     FORGE_UNROLL for (int v = 0; v < Vectors; ++v) {
       column[v] = widen(b.first + v / InHalf * b.to_second_half + v % InHalf * kLanes);
@@ -44,8 +49,8 @@ template <bool Streams, int Rows, int Halves, typename Number>
   }
 }
 
-// c = a * b, or with `add`, c += a * b. With `Streams`, b comes from memory, in order.
-template <bool Streams, typename Number>
+// c = a * b, or with `add`, c += a * b.
+template <typename Number>
 void multiply_tile(int rows, const float* a, int64_t a_stride, Columns<Number> b, int64_t steps,
                    float* c, int64_t c_stride, bool add) {
   while (rows > 0) {
@@ -54,8 +59,8 @@ void multiply_tile(int rows, const float* a, int64_t a_stride, Columns<Number> b
       constexpr int Halves = count <= 2 || kLanes == 16 ? 2 : 1;  // if the registers suffice
       Columns<Number> part = b;
       for (int half = 0; half < 2; half += Halves, part.first += b.to_second_half) {
-        multiply_part<Streams, count, Halves>(a, a_stride, part, steps, c + 16 * half, c_stride,
-                                              add);
+        multiply_part<count, Halves>(a, a_stride, part, steps, c + 16 * half, c_stride, add);
+        part.soon[0] = b.soon[1];
       }
     });
     rows -= now, a += now * a_stride, c += now * c_stride;

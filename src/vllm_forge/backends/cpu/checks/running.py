@@ -39,7 +39,7 @@ if TYPE_CHECKING:
 _SCRIPTS = Path(__file__).with_name("scripts")
 _LOADER = "vllm/_cpu_variant.py"
 _KERNELS = ("load", "activation", "norm", "rotary", "attention", "matrix")
-_TUNED = ("exp", "rounding", "experts", "products", "four-bit", "eight-bit", "quantize")
+_TUNED = ("exp", "rounding", "experts", "products", "four-bit", "eight-bit", "quantize", "sampling")
 """The additions that have a check of their own."""
 _MEMORY: dict[Level, int] = {"kernels": 1, "generate": 2, "serve": 4, "models": 4, "upstream": 4}
 """GiB that each level needs with the tiny model."""

@@ -146,10 +146,14 @@ def _attach(name: str, source: Path) -> None:
 
 def attach(names: Iterable[str], source: Path) -> dict[str, str]:
     """Returns those that do not fit, each with the reason."""
-    left_out = {}
+    left_out: dict[str, str] = {}
+    attached: set[str | None] = {None}
     for name in names:
         try:
+            if (base := table()[name].builds_on) not in attached:
+                raise NotFound(f"it needs `{base}`")
             _attach(name, source)
+            attached.add(name)
         except NotFound as error:
             left_out[name] = str(error)
     return left_out

@@ -25,8 +25,8 @@ struct FittedTile {
                        forge::widen(a_ptr + row * lda + start + i, steps - i));
         }
       }
-      const forge::Columns<scalar_t> b{b_ptr + 16 * start, b_n_group_stride, 16};
-      forge::multiply_tile<true>(m, widened, kSteps, b, steps, c_ptr, ldc, accum_c || start > 0);
+      const auto b = forge::streamed<scalar_t>(b_ptr + 16 * start, b_n_group_stride);
+      forge::multiply_tile(m, widened, kSteps, b, steps, c_ptr, ldc, accum_c || start > 0);
     }
   }
 };

@@ -1,5 +1,6 @@
 """The kernels that --tuning adds, on seeded shapes that are no multiple of any tile."""
 
+import math
 from functools import partial
 from typing import Any
 
@@ -73,7 +74,39 @@ def rounding(dtype: Any) -> None:
             raise Mismatch("a sum is not rounded to the nearest bfloat16")
 
 
-TUNED = {each.__name__: each for each in (exp, rounding, experts, products)} | {
+def _gumbel_noise(seeds: Any, positions: Any, size: int) -> Any:
+    """vLLM's noise comes from MurmurHash3 of the seed, the position and the token."""
+    low = 0xFFFFFFFF
+
+    def rotated(word: Any, by: int) -> Any:
+        return ((word & low) << by | (word & low) >> 32 - by) & low
+
+    state: Any = 0
+    for key in (seeds[:, None], seeds[:, None] >> 32, positions[:, None], torch.arange(size)):
+        mixed = rotated((key & low) * 0xCC9E2D51, 15) * 0x1B873593
+        state = (rotated(state ^ mixed, 13) * 5 + 0xE6546B64) & low
+    state ^= 16
+    for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1)):
+        state = (state ^ state >> shift) * factor & low
+    return -(-(-(state.double() + 0.5) / 2**32).log1p()).log()
+
+
+def sampling(dtype: Any) -> None:
+    rows, size = 64, 4099
+    logits = (torch.randn(rows, size) * torch.rand(rows, 1) * 4).to(dtype)
+    logits[1, :-2], logits[2, 5] = -math.inf, math.nan
+    seeds, positions = torch.randint(-(2**62), 2**62, (rows,)), torch.randint(9999, (rows,))
+    for heat in (0, 0.7):
+        given = (torch.arange(rows), torch.full((rows,), float(heat)), seeds, positions)
+        got = torch.ops._C.gumbel_sample_cpu(logits, *given, True, False, False)
+        scores = logits.double().nan_to_num(-math.inf, neginf=-math.inf)
+        if heat:
+            scores = scores / heat + _gumbel_noise(seeds, positions, size)
+        if not (scores.amax(1) - scores[torch.arange(rows), got] < 1e-4).all():
+            raise Mismatch(f"sampling with a temperature of {heat} passes over the best token")
+
+
+TUNED = {each.__name__: each for each in (exp, rounding, experts, products, sampling)} | {
     "four-bit": partial(forge_quantized.check, ("int4", "fp4")),
     "eight-bit": partial(forge_quantized.check, ("int8", "fp8")),
     "quantize": forge_quantized.quantize,
