@@ -117,6 +117,7 @@ REPORTED = {
         (f"{METHODS}/{COMPRESSED}_w8a8_fp8.py", in_python("process_weights_after_loading")),
     ],
     "sampling": [("csrc/cpu/sampling/common.h", in_body("float gumbel_noise32"))],
+    "norms": [("vllm/ir/ops/layernorm.py", in_python("rms_norm"))],
     "replay": [
         ("vllm/model_executor/models/qwen3.py", in_python("forward")),
         ("vllm/model_executor/models/transformers/fusers/glu.py", in_python("forward")),

@@ -5,4 +5,5 @@ import timeit
 import torch
 
 values = torch.ones(1 << 14, 1 << 14)
-print(values.nbytes / min(timeit.repeat(lambda: values @ values[0], number=1, repeat=20)))
+ways = (values.sum, values.amax, lambda: values @ values[0])
+print(values.nbytes / min(min(timeit.repeat(way, number=1, repeat=10)) for way in ways))

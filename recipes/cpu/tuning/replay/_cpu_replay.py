@@ -62,7 +62,7 @@ SEEN = (
 """The build compares these files with those of the release; see replaced.toml."""
 _ALSO_KNOWN = (
     *(f"vllm/_cpu_{name}.py" for name in ("dense", "eight_bit", "matrix", "products", "quantize")),
-    *(f"vllm/_cpu_{name}.py" for name in ("replay", "tape", "variant")),
+    *(f"vllm/_cpu_{name}.py" for name in ("norms", "replay", "tape", "variant")),
     "kernels/_internals/layer/layer.py",
     "torch/*",
     "transformers/*_utils.py",
