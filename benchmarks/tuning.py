@@ -32,7 +32,7 @@ _MEASURES = (*_USUAL, "16 sampled", "Long context", "Repeating")
 _NGRAMS = {"method": "ngram", "num_speculative_tokens": 5, "prompt_lookup_min": 2}
 _OURS = {"16 bits": (16, 16), "int8": (8.5, 8.5), "int4": (4.5, 8.5)}
 """The bits of a weight in the layers, and in the output layer."""
-_THEIRS = {
+_THEIRS: dict[str, dict[str, tuple[float, float]]] = {
     "16 bits": {"f16": (16, 16), "bf16": (16, 16)},
     "int8": {"q8_0": (8.5, 8.5)},
     "int4": {"q4_0": (4.5, 6.5625)},

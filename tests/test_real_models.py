@@ -85,7 +85,7 @@ def test_each_added_feature_and_format_is_checked(level):
         "vllm/_cpu_features.py": (b"or has_processors", b""),
         "vllm/_cpu_four_bit.py": (b"if config.zero_points else", b"if False else"),
         "vllm/_cpu_eight_bit.py": (b"scales[:, None]", b"scales.flip(0)[:, None]"),
-        "vllm/_cpu_dense.py": (b"())) > 1:", b"())) > 9:"),
+        "vllm/_cpu_dense.py": (b".flatten()) > 1:", b".flatten()) > 9:"),
         "vllm/_cpu_expert_formats.py": (b"(-1, 2, 4)", b"(-1, 4, 2)"),
         "vllm/_cpu_quantize.py": (b"weight.data, self.bits", b"weight.data.flip(0), self.bits"),
     }

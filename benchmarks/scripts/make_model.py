@@ -76,7 +76,7 @@ def main(shape: str, folder: Path) -> None:
         files.setdefault(f"model-{layer}.safetensors", {})[name] = size
     torch.manual_seed(0)
     folder.mkdir(exist_ok=True)
-    index = {}
+    index: dict[str, str] = {}
     for file, sizes in files.items():
         held = {k: v for each in sizes.items() for k, v in tensors(*each, shape == "30b").items()}
         save_file(held, folder / file, {"format": "pt"})

@@ -61,7 +61,7 @@ class Nvfp4Kernel(_Kernel, NvFp4LinearKernel):  # type: ignore[misc]
     def matrix(self, layer: Any) -> Matrix:
         factors = layer.weight_global_scale.data
         # vLLM keeps one of them for the layers that it joins, which is wrong if they differ.
-        if len(own := getattr(layer, "cpu_global_scales", ())) > 1:
+        if len(own := getattr(layer, "cpu_global_scales", factors).flatten()) > 1:
             factors = own.repeat_interleave(torch.tensor(layer.logical_widths))
         return Matrix.of_nvfp4(layer.weight.data, layer.weight_scale.data, factors)
 
@@ -71,9 +71,13 @@ def is_used() -> bool:
 
 
 def add_kernels(lists: Mapping[str, dict[Any, list[Any]]]) -> None:
+    """Again whenever a plugin has added one of its own, which then comes first."""
+    if not is_used():
+        return
     ours = {"FP8": Fp8Kernel, "FP8_BLOCK": Fp8Kernel, "WFP8A16": Fp8Kernel}
     for name, kernel in (ours | {"MXFP4": Mxfp4Kernel, "NVFP4": Nvfp4Kernel}).items():
         listed = lists[f"_POSSIBLE_{name}_KERNELS"].setdefault(PlatformEnum.CPU, [])
+        listed[:] = [each for each in listed if each is not kernel]
         # These give each product to torch, which has only slow code for it on a CPU.
         slow = (at for at, each in enumerate(listed) if each.__module__.endswith("fp8.pytorch"))
         listed.insert(next(slow, len(listed)), kernel)

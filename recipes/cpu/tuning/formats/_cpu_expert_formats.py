@@ -4,7 +4,6 @@ vLLM's own method still makes the parameters and loads them. A reader turns them
 """
 
 from collections.abc import Callable
-from functools import cache
 from typing import Any
 
 import torch
@@ -93,7 +92,7 @@ _READERS: dict[str, Reader] = {
 }
 
 
-class _Stored(Experts):
+class _Stored(Experts):  # type: ignore[misc]
     def process_weights_after_loading(self, layer: Any) -> None:
         def matrix(start: str) -> Matrix:
             def part(*ends: str) -> Any:
@@ -108,10 +107,11 @@ class _Stored(Experts):
         layer.cpu_matrices = (matrix("w13_"), matrix("w2_"))
 
 
-@cache
-def _with_our_kernels(method: type) -> type:
-    """It keeps its name, since vLLM's loader goes by that."""
-    return type(method.__name__, (_Stored, method), {})
+def _with_our_kernels(method: Any) -> Any:
+    """Its class keeps its name, since vLLM's loader goes by that."""
+    ours: Any = object.__new__(type(type(method).__name__, (_Stored, type(method)), {}))
+    vars(ours).update(vars(method))
+    return ours
 
 
 def _is_readable(method: Any, layer: Any) -> bool:
@@ -143,6 +143,4 @@ def resolve(ask_vllm: Callable[..., Any], config: Any, layer: Any, prefix: str) 
         method = ask_vllm(config, layer, prefix)
     if refusal and not _is_readable(method, layer):
         raise refusal
-    ours: Any = object.__new__(_with_our_kernels(type(method)))
-    vars(ours).update(vars(method))
-    return ours
+    return _with_our_kernels(method)

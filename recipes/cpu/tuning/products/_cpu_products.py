@@ -25,7 +25,8 @@ def take_over(layer: Any, remove_weight: bool) -> bool:
     is_narrow = weight.dtype in (torch.bfloat16, torch.float16)
     if current_platform.is_zen_cpu():  # the user has installed zentorch for these layers
         return False
-    if _cpu_variant.has_amx_for(weight.dtype):
+    has_half_tiles = "amx" in _cpu_variant.FEATURES and torch.cpu._is_amx_fp16_supported()
+    if has_half_tiles or _cpu_variant.has_amx_for(weight.dtype):
         return False
     if not ("products" in _cpu_variant.TUNING and is_suitable and is_narrow):
         return False
