@@ -284,6 +284,8 @@ def run_alone(path, name, arguments):
         each for each in nodes if MARK in ast.unparse(each) and getattr(each, "name", "") == name
     )
     function.decorator_list, names = [], Anything(super=MagicMock(), users_line=MagicMock())
+    function.args.args += function.args.kwonlyargs
+    function.args.kwonlyargs, function.args.kw_defaults, function.args.defaults = [], [], []
     names["__builtins__"] = {"__import__": MagicMock()}
     exec(f"from __future__ import annotations\n{ast.unparse(function)}", names | {}, made := {})
     runnable = type(run_alone)(made[name].__code__, names)
@@ -303,7 +305,8 @@ def tensor(dimensions):
 def test_a_line_in_a_function_that_we_edit_runs_or_is_reported(sources, plan_for, step, edit):
     version = "0.32.0" if step == "slot-mapping-without-triton" else NEWEST
     source, name = sources(version), edit.function.rpartition(".")[2]
-    files = source.glob(edit.module.replace(".", "/").replace("*", "**/*") + ".py")
+    stem = edit.module.replace(".", "/").replace("*", "**/*")
+    files = [*source.glob(f"{stem}.py"), *source.glob(f"{stem}/__init__.py")]
     path = next(each for each in files if f"def {name}(" in each.read_text())
     with changed(path, in_python(name)):
         if step not in source_changes.find(plan_for(version), source).misfits:
@@ -342,9 +345,8 @@ def test_the_backtest_does_not_know_its_own_release(sources, plan_for):
     release = plan_for("0.36.0").release.model_copy(update={"is_backtested": True})
     known = seen.nearest(release)
     assert known.release == "0.35.0"
-    assert seen.changes(
-        sources("0.36.0"), known, tuning.offered(plan_for().variants, "0.35.0")
-    ).keys() == {"attention"}
+    offered = tuning.offered(plan_for().variants, "0.35.0")
+    assert seen.changes(sources("0.36.0"), known, offered).keys() == {"attention", "eight-bit"}
 
 
 def test_all_that_only_the_replaced_code_calls_is_in_its_fingerprint(sources):

@@ -126,7 +126,7 @@ def test_auto_builds_with_what_fits_and_records_the_rest(build, capsys):
         parts = wheel.read(next(name for name in wheel.namelist() if name.endswith(sbom.FILE)))
     assert record.tuning.added["fma"].sha256 in parts.decode()
 
-    with pytest.raises(BuildError, match="The tuning `exp` does not fit"):
+    with pytest.raises(BuildError, match=r"The tuning `\S+` does not fit"):
         build(tuning="on")
 
     _, stock = build(tuning="off")

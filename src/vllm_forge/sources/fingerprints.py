@@ -63,7 +63,7 @@ class Reader:
             else:
                 for each in self._definitions(file):
                     is_named = fnmatchcase(each.name, name) and fnmatchcase(each.owner, owner)
-                    if is_named or each.owner == wanted or each.name == code.UNCLEAR:
+                    if is_named or fnmatchcase(each.owner, wanted) or each.name == code.UNCLEAR:
                         yield file, each
 
     def reached(self, selectors: Iterable[str], within: Iterable[str]) -> dict[str, list[Tokens]]:

@@ -1,4 +1,4 @@
-"""Use vLLM's own CPU kernel for a norm, in place of eight operators. Added to vLLM by vllm-forge."""
+"""Use vLLM's own kernel for a norm, in place of eight operators. Added to vLLM by vllm-forge."""
 
 from typing import Any
 
