@@ -6,11 +6,11 @@ import ipaddress
 import os
 import re
 import socket
-import sys
-import threading
+import time
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
-from pathlib import Path
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from vllm_forge import backends, diagnose, process
@@ -19,9 +19,13 @@ from vllm_forge.context import Context, explain
 from vllm_forge.errors import HostError, RequestError
 from vllm_forge.installing import installation
 from vllm_forge.installing.installation import Installation
+from vllm_forge.models.assessment import Assessment
+from vllm_forge.models.placement import Placement
 from vllm_forge.serving import first_request, launch, sizing
+from vllm_forge.serving.stages import Output
+from vllm_forge.serving.starter import Starter
 
-_LISTENING = "Application startup complete"
+_START_METHOD = "VLLM_WORKER_MULTIPROC_METHOD"
 _DIED = re.compile(r"(?i)(?:worker|engine ?core).* (?:died|exited) unexpectedly.*")
 
 
@@ -75,6 +79,26 @@ def _stopped_by_itself(child: process.Child) -> HostError:
     return _stopped(child, "vLLM stopped, although `serve` was not asked to stop.")
 
 
+def _size(judged: Assessment, given: Namespace) -> sizing.Sized:
+    if judged.support.runs is False:
+        raise HostError(
+            judged.support.reason or "", judged.support.advice, report={"fit": judged.verdict}
+        )
+    return sizing.decide(judged, given)
+
+
+def _spares(placed: Placement, given: Namespace) -> list[int]:
+    """One engine, and its workers. Replicas have further processes, in an order of vLLM's own."""
+    if (given.data_parallel_size or 1) > 1:
+        return []
+    return [1, len(placed.nodes) if placed.shared_memory else 0]
+
+
+def _url(host: str, port: int, given: Namespace) -> str:
+    shown = {"0.0.0.0": "127.0.0.1", "::": "[::1]"}.get(host, f"[{host}]" if ":" in host else host)
+    return f"{'https' if given.ssl_certfile else 'http'}://{shown}:{port}/v1"
+
+
 def serve(ctx: Context, name: str, further: Sequence[str]) -> Iterator[dict[str, Any]]:
     """Yields once the server has answered a request, and fails if the server then ends."""
     given, installed = launch.theirs(further), _installed(ctx)
@@ -86,59 +110,55 @@ def serve(ctx: Context, name: str, further: Sequence[str]) -> Iterator[dict[str,
     host, port = given.host or ctx.settings.host, given.port or ctx.settings.port
     if not given.uds:
         _check_address(ctx, host, port, given)
-    judged = assess(ctx, name, installed, further)
-    if judged.support.runs is False:
-        raise HostError(
-            judged.support.reason or "", judged.support.advice, report={"fit": judged.verdict}
-        )
-    sized = sizing.decide(judged, given)
-    served = (given.served_model_name or [name])[0]
-    options = {"host": host, "port": port, "served_model_name": served} | sized.options
-    ours = [*launch.unless_given(options, given), launch.KEY_GUARD]
-    env = launch.environment(ctx, installed)
+    judged, backend = assess(ctx, name, installed, further), backends.for_result(installed.record)
+    env, eager = launch.environment(ctx, installed), []
     if not launch.compiles(ctx, given, judged.machine):
-        ours += [] if given.enforce_eager else ["--enforce-eager"]
+        eager = [] if given.enforce_eager else ["--enforce-eager"]
         # Even then, vLLM compiles parts of its sampler when a request first needs them.
         # With TORCH_COMPILE_DISABLE, those parts would raise an error.
         env.setdefault("TORCHDYNAMO_DISABLE", "1")
-    env = backends.for_result(installed.record).server_environment(
-        ctx, installed.venv, sized.placement, env
-    )
-    argv = [str(installed.venv.bin / "vllm"), "serve", judged.place.for_vllm(ctx), *ours]
-    shown = {"0.0.0.0": "127.0.0.1", "::": "[::1]"}.get(host, f"[{host}]" if ":" in host else host)
-    url = f"{'https' if given.ssl_certfile else 'http'}://{shown}:{port}/v1"
-    listening, failure = threading.Event(), None
-
-    def relay(line: str) -> None:
-        print(line, file=sys.stderr, flush=True)
-        if _LISTENING in line:
-            listening.set()
-
-    # No log of ours: a server's would grow without end, and `further` may hold a key.
-    nowhere = process.Log(Path(os.devnull))
-    if given.dtype == "auto":  # vLLM would choose by other rules than those that sized the memory
-        further = [*further, f"--dtype={sized.options['dtype']}"]
-    with process.start([*argv, *further], nowhere, env=env, on_line=relay) as child:
-        while not listening.wait(0.2) and child.process.poll() is None:
-            pass
-        if listening.is_set():
+    environment = partial(backend.server_environment, ctx, installed.venv, env=env)
+    # A device's driver does not survive a fork.
+    may_fork = not (judged.machine.has_own_memory or _START_METHOD in env)
+    output, failure = Output(), None
+    with Starter(ctx.reporter, installed.venv.python, may_fork) as starter:
+        assert judged.vllm
+        judged.vllm = replace(
+            judged.vllm, ran=lambda script, seconds: starter.ran(script, environment(None), seconds)
+        )
+        with ctx.stage("fit"):
+            sized = _size(judged, given)
+        served = (given.served_model_name or [name])[0]
+        options = {"host": host, "port": port, "served_model_name": served} | sized.options
+        argv = [str(installed.venv.bin / "vllm"), "serve", judged.place.for_vllm(ctx)]
+        argv += [*launch.unless_given(options, given), launch.KEY_GUARD, *eager]
+        # With "auto", vLLM would choose by other rules than those that sized the memory.
+        dtype = [f"--dtype={sized.options['dtype']}"] if given.dtype == "auto" else []
+        env, spares = environment(sized.placement), _spares(sized.placement, given)
+        start = partial(starter.serve, [*argv, *further, *dtype], env, spares, output.relay)
+        child, url = output.follow(ctx.reporter, start), _url(host, port, given)
+        if output.is_listening:
+            version, began = installed.record.version, time.monotonic()
+            ctx.reporter.started("reply")
             judged.check_download()
             key = (given.api_key or [env.get("VLLM_API_KEY")])[0]
-            failure = first_request.send(ctx, url, key, given, served, sized.kind)
-            if not failure:
-                found = sized.fit and sized.fit.describe() | judged.verdict
+            if not (failure := first_request.send(ctx, url, key, given, served, sized.kind)):
+                ctx.reporter.finished("reply", f"from vLLM {version}", time.monotonic() - began)
+                output.ready()
                 yield {
                     "url": url,
                     "model": served,
                     "kind": sized.kind,
+                    "version": version,
                     "command": argv,
-                    "fit": found,
+                    "fit": sized.fit and sized.fit.describe() | judged.verdict,
                 }
         if not failure:
             child.process.wait()
+    output.failed()
     if failure:
         raise _stopped(child, f"vLLM started, but did not answer its first request: {failure}")
-    if listening.is_set():  # vLLM exits with 0 after one of its workers has died
+    if output.is_listening:  # vLLM exits with 0 after one of its workers has died
         raise _stopped_by_itself(child)
     if not child.ok:
         raise _stopped(child, "vLLM stopped.")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -59,6 +59,8 @@ class Vllm:
     """Options of `vllm serve`."""
     obstacle: str | None = None
     """Why it cannot run on this host."""
+    ran: Callable[[process.Argv, int], bool] | None = None
+    """Runs a script within some seconds where vLLM is already imported, and says if that worked."""
 
 
 def ask(ctx: Context, vllm: Vllm, place: Place, stored: Checkpoint, dtype: str) -> Answer:
@@ -71,13 +73,12 @@ def ask(ctx: Context, vllm: Vllm, place: Place, stored: Checkpoint, dtype: str) 
     def make(folder: Path) -> None:
         ctx.reporter.note("asking vLLM for the model's shapes")
         (folder / _ANSWER).write_text(held, encoding="utf-8")
-        argv: process.Argv = [installed.venv.python, _SCRIPT, folder / _ANSWER]
-        nowhere = process.Log(Path(os.devnull))  # `words` may hold a key
-        child = process.run(
-            [*argv, place.without_weights, *words], nowhere, env=env, timeout=_SECONDS
-        )
-        if not child.ok:
-            raise _NotKept(Answer(unknown=explain(child)))
+        script: process.Argv = [_SCRIPT, folder / _ANSWER, place.without_weights, *words]
+        if not (vllm.ran and vllm.ran(script, _SECONDS)):
+            nowhere = process.Log(Path(os.devnull))  # `words` may hold a key
+            argv = [installed.venv.python, *script]
+            if not (child := process.run(argv, nowhere, env=env, timeout=_SECONDS)).ok:
+                raise _NotKept(Answer(unknown=explain(child)))
         if (answer := _read(folder)).refusal or not answer.layout:
             raise _NotKept(answer)
 

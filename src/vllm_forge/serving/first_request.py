@@ -78,7 +78,7 @@ def send(
         with suppress(requests.ConnectionError):
             endpoint.request("models", seconds=_LISTEN_SECONDS)
             break
-        time.sleep(0.2)
+        time.sleep(0.05)
     try:
         _ask(Client(endpoint, model), kind)
     except client.FAILURES as error:

@@ -141,11 +141,11 @@ def server_environment(
 ) -> dict[str, str]:
     if not _has_lscpu():
         raise HostError("vLLM needs the lscpu command.", "Install util-linux.")
-    # Without Intel's OpenMP, which only x86 has, vLLM preloads torch's by itself.
-    preloads = [
-        *venv.site_packages.glob("vllm/libs/libtcmalloc*.so*"),
-        *venv.root.glob("lib/libiomp5.so"),
-    ]
+    # Only x86 has Intel's OpenMP. vLLM would preload torch's by itself, but too late for a fork.
+    site = venv.site_packages
+    openmp = [*venv.root.glob("lib/libiomp5.so"), *site.glob("torch.libs/libgomp*.so*")]
+    openmp += site.glob("torch/lib/libgomp*.so*")
+    preloads = [*site.glob("vllm/libs/libtcmalloc*.so*"), *openmp[:1]]
     ours = {"LD_PRELOAD": ":".join(map(str, preloads))}
     if placed is None:
         return ours | env
