@@ -24,11 +24,11 @@ from vllm_forge.context import explain
 from vllm_forge.serving.endpoint import Endpoint
 
 _TOOLKIT = (sys.executable, "-m", "vllm_forge")
-_CACHES = ("VLLM_CACHE_ROOT", "TORCHINDUCTOR_CACHE_DIR", "VLLM_FORGE_CACHE", "TMPDIR")
+CACHES = ("VLLM_CACHE_ROOT", "TORCHINDUCTOR_CACHE_DIR", "VLLM_FORGE_CACHE", "TMPDIR")
 _LOOK_SECONDS = 2
 
 
-def _memory(child: process.Child) -> int:
+def memory(child: process.Child) -> int:
     """Proportional set sizes, so that what the processes share counts once."""
     top, total = psutil.Process(child.process.pid), 0
     for each in (top, *top.children(recursive=True)):
@@ -41,9 +41,9 @@ def _peak_during(child: process.Child, work: Callable[[], object]) -> int:
     with ThreadPoolExecutor(1) as pool:
         done, peak = pool.submit(work), 0
         while not wait([done], _LOOK_SECONDS).done:
-            peak = max(peak, _memory(child))
+            peak = max(peak, memory(child))
         done.result()
-    return max(peak, _memory(child))
+    return max(peak, memory(child))
 
 
 def _run(argv: process.Argv, prefix: Path, model: str, port: int, log: Path) -> dict[str, float]:
@@ -69,14 +69,14 @@ def _run(argv: process.Argv, prefix: Path, model: str, port: int, log: Path) -> 
     env = os.environ | {"PATH": process.search_path([prefix / "bin"]), "VLLM_NO_USAGE_STATS": "1"}
     found: dict[str, float] = {}
     with tempfile.TemporaryDirectory() as empty:
-        began, env = time.monotonic(), env | dict.fromkeys(_CACHES, empty)
+        began, env = time.monotonic(), env | dict.fromkeys(CACHES, empty)
         with process.start(argv, process.Log(log), env=env) as child:
             peak = _peak_during(child, first_reply)
             peak = max(peak, _peak_during(child, lambda: seconds(16, 128, 4)))  # a full batch
             found["Prefill"] = 512 / seconds(1, 512, 1)
             found["One stream"] = 64 / seconds(1, 8, 64)
             found["16 streams"] = 16 * 32 / seconds(16, 8, 32)
-            return found | {"Peak MiB": max(peak, _memory(child)) >> 20}
+            return found | {"Peak MiB": max(peak, memory(child)) >> 20}
 
 
 def main() -> None:

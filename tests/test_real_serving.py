@@ -46,7 +46,7 @@ def served(forge, real_prefix, monkeypatch, tmp_path):
     monkeypatch.setenv("VLLM_FORGE_PREFIX", str(real_prefix))
 
     @contextmanager
-    def run(*words, is_killed=False):
+    def run(*words, is_killed=False, anew=()):
         argv = [*forge.command, "serve", f"--port={free_port()}", "--json", *words]
         with (
             Path("server.log").open("w") as log,
@@ -68,6 +68,7 @@ def served(forge, real_prefix, monkeypatch, tmp_path):
                 server.send_signal(signal.SIGTERM)
             assert (server.wait(), server.stdout.read()) == (3 if is_killed else 0, "")
         assert "s3cret" not in Path("server.log").read_text()
+        assert re.findall("anew, because (.*)", Path("server.log").read_text()) == [*anew]
 
     return run
 
@@ -95,11 +96,35 @@ def open_routes(address):
         return {route for route in routes | more if status(*route) != 401}
 
 
-def test_a_key_from_vllms_file_guards_and_a_killed_worker_is_a_failure(served, monkeypatch):
+def cores_of(ready, title):
+    """For each process with this title: the cores of its first thread, and of any other."""
+    family = psutil.Process(ready["pid"]).children(recursive=True)
+    return [
+        (each.cpu_affinity(), {core for t in each.threads() for core in os.sched_getaffinity(t.id)})
+        for each in sorted(family, key=psutil.Process.name)
+        if title in each.name()
+    ]
+
+
+def assert_bound(ready):
+    cores = [node["cores"] for node in ready["fit"]["nodes"]]
+    assert cores_of(ready, "Worker") == [(each[:1], set(each)) for each in cores]
+    assert [first for first, _ in cores_of(ready, "Engine")] == [psutil.Process().cpu_affinity()]
+
+
+def test_a_key_from_vllms_file_guards_and_a_killed_worker_is_a_failure(
+    served, monkeypatch, real_prefix
+):
     monkeypatch.delenv("VLLM_API_KEY")
     Path("options.yaml").write_text("api-key: s3cret\n")
     words = (MODEL, "--context=512", "--", "--config", "options.yaml")
-    with served(*words, is_killed=True) as (ready, _):
+    # As on Arm: libgomp cannot be bound again, so the engine is a fork and its worker is not.
+    site = Venv(real_prefix).site_packages
+    preloads = [*site.glob("vllm/libs/libtcmalloc*"), *site.glob("torch*/**/libgomp*")]
+    monkeypatch.setenv("LD_PRELOAD", ":".join(map(str, preloads[:2])))
+    anew = ["it gets another GOMP_CPU_AFFINITY, OMP_NUM_THREADS."]
+    with served(*words, is_killed=True, anew=anew) as (ready, _):
+        assert_bound(ready)
         assert open_routes(ready["url"].removesuffix("/v1")) == {("GET", "/health")}
         family = psutil.Process(ready["pid"]).children(recursive=True)
         max(family, key=lambda each: ("Worker" in each.name(), "Engine" in each.name())).kill()
@@ -113,6 +138,7 @@ def test_a_chat_model(served, forge, real_prefix):
         assert {check["status"] for check in probed["checks"]} == {"passed"}, probed
         assert (probed["offers"], probed["tokens_per_second"] > 0) == (["generation"], True)
         assert json.loads(forge("explain", "server.log", "--json").stdout) == {"findings": []}
+        assert_bound(ready)
         assert "serve.key" in {check["name"] for check in probed["checks"]}
         assert open_routes(ready["url"].removesuffix("/v1")) == {("GET", "/health")}
     assert "error: Interrupted" not in Path("server.log").read_text()
@@ -144,6 +170,7 @@ def test_a_hybrid_on_two_workers(served, real_prefix):
     subprocess.run([real_prefix / "bin/python", "-c", TINY, config], env=env, check=True)
     with served("tiny", "--", "-tp", "2") as (ready, _):
         assert (ready["fit"]["dtype"], len(ready["fit"]["nodes"])) == ("bfloat16", 2)
+        assert_bound(ready)
 
 
 def test_pydantics_reason_is_shown_before_loading(forge, real_prefix):

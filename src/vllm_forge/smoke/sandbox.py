@@ -26,6 +26,13 @@ TIMEOUT = 1800
 ENGINE = {"dtype": "float32", "max_model_len": 256, "kv_cache_memory_bytes": 256 << 20}
 """float32, because in fewer bits no two implementations agree token for token."""
 
+RARE_COLLECTION = "FORGE_RARE_COLLECTION"
+"""While it is set, Python looks for garbage seldom. That takes a fifth of an import otherwise."""
+_COLLECT_RARELY = (
+    f"import atexit, gc, os; os.environ.get({RARE_COLLECTION!r}) and "
+    "(gc.set_threshold(100_000), atexit.register(gc.freeze))\n"
+)
+
 
 def fork_count() -> int:
     """How many cases a script may run at once. One takes up to 3 GiB."""
@@ -113,7 +120,9 @@ def install(ctx: Context, shared: CheckEnvironment, wheels: Sequence[Wheel]) -> 
     # vLLM makes Unix sockets in TMPDIR, and their paths must stay under 108 bytes.
     with ctx.store.scratch() as home, tempfile.TemporaryDirectory(dir="/tmp") as sockets:
         venv = shared.venv(ctx, home, [wheel.path for wheel in wheels])
+        (venv.site_packages / "collection.pth").write_text(_COLLECT_RARELY, encoding="ascii")
         env = process.environment(path=[venv.bin, shared.dependencies.bin]) | {
+            RARE_COLLECTION: "1",
             "HOME": str(home),
             "TMPDIR": str(home),
             "VLLM_RPC_BASE_PATH": sockets,

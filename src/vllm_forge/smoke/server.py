@@ -51,7 +51,7 @@ def _became_healthy(child: process.Child, endpoint: Endpoint) -> bool:
         child.timed_out = time.monotonic() > deadline
         if child.timed_out or child.process.poll() is not None:
             return False
-        time.sleep(0.5)
+        time.sleep(0.1)
     return True
 
 
@@ -64,8 +64,12 @@ class Server(ExitStack):
         small_shared_memory: bool,
         env: Mapping[str, str] | None = None,
         engine: Mapping[str, object] = ENGINE,
+        inspects_ahead: bool = False,
     ) -> None:
-        """Without `env`, the server gets our compiler."""
+        """Without `env`, the server gets our compiler.
+
+        If it `inspects_ahead`, it has its own cache, so that `generate` inspects as vLLM does.
+        """
         super().__init__()
         reference, port = box.reference, _free_port()
         options = {**engine, "host": "127.0.0.1", "port": port, "generation_config": "vllm"}
@@ -77,15 +81,17 @@ class Server(ExitStack):
         if small_shared_memory:
             env["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
             self._remark = _IN_ONE_PROCESS
-        self._env = env
+        if inspects_ahead:
+            env["VLLM_CACHE_ROOT"] = str(box.home / "server-cache")
+        self._env, self._inspected = env, reference["model"] if inspects_ahead else None
         self._box, self._endpoint = box, Endpoint(f"http://127.0.0.1:{port}/v1", None)
         # Its lines join the run's log at its turn, or they would mix with those of other checks.
         self._log = process.Log(box.home / "server.log")
         self._child = self.enter_context(process.start(argv, self._log, env=env, cwd=box.home))
 
-    def warm_compiler(self) -> None:
-        """Do a part of the server's compiling while it still imports. A failure is no fault."""
-        self._box.run(SCRIPTS / "warm_compiler.py", self._env)
+    def warm_caches(self) -> None:
+        """Do a part of the server's work while it still imports. A failure is no fault."""
+        self._box.run(SCRIPTS / "warm_caches.py", self._env, model=self._inspected)
         self._box.ctx.log.mark_recovered()
 
     def check(self, tolerance: float = LOGPROB_TOLERANCE) -> list[Check]:

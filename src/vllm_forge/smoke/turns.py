@@ -16,7 +16,7 @@ from vllm_forge import process
 from vllm_forge.context import Context, explain
 from vllm_forge.errors import CheckError
 from vllm_forge.smoke.environment import SCRIPTS, script
-from vllm_forge.smoke.sandbox import TIMEOUT, Sandbox
+from vllm_forge.smoke.sandbox import RARE_COLLECTION, TIMEOUT, Sandbox
 from vllm_forge.smoke.scripts.forge_report import MARK
 
 MEASURES = ("prefill", "one stream", "16 streams")
@@ -70,6 +70,7 @@ def _engine(box: Sandbox, name: str, model: Path) -> Iterator[Callable[[str], An
     engine = _ENGINE | {"dtype": ctx.settings.dtype or "auto"}
     argv = script(box.venv.python, SCRIPTS / "take_turns.py", pipe=pipe, model=model, engine=engine)
     env = box.env | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "TORCHDYNAMO_DISABLE": "1"}
+    del env[RARE_COLLECTION]  # the collector is a part of what is timed
 
     def listen(line: str) -> None:
         if line.startswith(MARK):

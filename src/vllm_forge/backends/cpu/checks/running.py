@@ -49,6 +49,7 @@ _IN_FORKS = {
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "OMP_NUM_THREADS": "2",  # more than one, so that a kernel has to divide its work
     "OMP_WAIT_POLICY": "passive",
+    sandbox.RARE_COLLECTION: "",  # their garbage holds large tensors
 }
 """For the levels that run several cases at once."""
 
@@ -248,10 +249,10 @@ def _on_each_cpu(
         yield replace(box, env=box.env | ({CPU_VARIABLE: cpu} if cpu else {})), cpu, list(same)
 
 
-def _server(box: Sandbox, scope: Scope) -> Server:
+def _server(box: Sandbox, scope: Scope, inspects_ahead: bool = False) -> Server:
     from vllm_forge.smoke.server import Server  # requests is slow to import
 
-    return Server(box, scope.small_shared_memory)
+    return Server(box, scope.small_shared_memory, inspects_ahead=inspects_ahead)
 
 
 def _has_room_for_two() -> bool:
@@ -271,8 +272,9 @@ def run_checks(
         box = shared and stack.enter_context(sandbox.install(ctx, shared, [wheel]))
         early = None
         if box and scope.runs("serve") and _has_room_for_two():
-            early = stack.enter_context(_server(box, scope))
-            early.warm_compiler()
+            # With several variants, the earlier levels take longer than the server anyway.
+            early = stack.enter_context(_server(box, scope, inspects_ahead=len(variants) == 1))
+            early.warm_caches()
         for level in levels.listed(scope.asked)[1:]:
             reason = "an earlier check failed" if checks.failed(done) else scope.blocked.get(level)
             if reason or not box:
