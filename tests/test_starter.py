@@ -8,6 +8,7 @@ from unittest import mock
 import pytest
 from support.cann import write
 
+from vllm_forge.serving.stages import Output
 from vllm_forge.serving.starter import Starter
 
 MAIN = """
@@ -121,3 +122,14 @@ def test_a_device_gets_vllms_own_start(start):
 def test_what_a_fork_would_miss_gets_a_new_interpreter(start, change, imports, early, why):
     _, *found, said = start(**change)
     assert (found, why in said) == ([imports, early], True), said
+
+
+@pytest.mark.parametrize("is_terminal", [True, False])
+def test_a_terminal_gets_routine_lines_only_with_a_fault(capsys, monkeypatch, is_terminal):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: is_terminal)
+    output, routine, warning = Output(), "(Worker pid=1) INFO a", "(Worker pid=1) WARNING b"
+    for line in (routine, warning):
+        output.relay(line)
+    assert capsys.readouterr().err.splitlines() == [routine] * (not is_terminal) + [warning]
+    output.relay("ERROR c")
+    assert capsys.readouterr().err.splitlines() == [routine] * is_terminal + ["ERROR c"]

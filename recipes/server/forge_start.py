@@ -83,13 +83,14 @@ def _run(argv: list[str]) -> None:
     runpy.run_path(argv[0], run_name="__main__")
 
 
-def _in_fork(argv: list[str], seconds: int) -> bool:
+def _in_fork(imported: forge_spares.Imported, argv: list[str], seconds: int) -> bool:
     if pid := os.fork():
         return os.waitpid(pid, 0)[1] == 0
     try:
         for file in (1, 2):
             os.dup2(os.open(os.devnull, os.O_WRONLY), file)
         signal.alarm(seconds)
+        imported.adopt(dict(os.environ))
         _run(argv)
         os._exit(0)
     finally:
@@ -101,7 +102,7 @@ def main() -> None:
         imported = _import()
         _say(ok=True)
         while "spares" not in (order := json.loads(orders.readline())):
-            _say(ok=_in_fork(**order))
+            _say(ok=_in_fork(imported, **order))
     os.environ.update(order["env"])
     if why := imported.obstacle():
         _refuse(why)

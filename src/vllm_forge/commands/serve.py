@@ -8,7 +8,7 @@ import re
 import socket
 import time
 from argparse import Namespace
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -87,11 +87,12 @@ def _size(judged: Assessment, given: Namespace) -> sizing.Sized:
     return sizing.decide(judged, given)
 
 
-def _spares(placed: Placement, given: Namespace) -> list[int]:
+def _spares(placed: Placement, given: Namespace, env: Mapping[str, str]) -> list[int]:
     """One engine, and its workers. Replicas have further processes, in an order of vLLM's own."""
     if (given.data_parallel_size or 1) > 1:
         return []
-    return [1, len(placed.nodes) if placed.shared_memory else 0]
+    is_in_engine = len(placed.nodes) == 1 and env.get("VLLM_ENABLE_V1_MULTIPROCESSING") == "0"
+    return [1, 0 if is_in_engine else len(placed.nodes)]
 
 
 def _url(host: str, port: int, given: Namespace) -> str:
@@ -134,7 +135,8 @@ def serve(ctx: Context, name: str, further: Sequence[str]) -> Iterator[dict[str,
         argv += [*launch.unless_given(options, given), launch.KEY_GUARD, *eager]
         # With "auto", vLLM would choose by other rules than those that sized the memory.
         dtype = [f"--dtype={sized.options['dtype']}"] if given.dtype == "auto" else []
-        env, spares = environment(sized.placement), _spares(sized.placement, given)
+        env = environment(sized.placement)
+        spares = _spares(sized.placement, given, env)
         start = partial(starter.serve, [*argv, *further, *dtype], env, spares, output.relay)
         child, url = output.follow(ctx.reporter, start), _url(host, port, given)
         if output.is_listening:

@@ -23,6 +23,7 @@ _ROUTINE = re.compile(
     r"|Inductor compilation was disabled|leaving Torch threads"
 )
 """The warnings among these come at every start on a CPU."""
+_FAULT = re.compile(r"\bERROR\b|Traceback \(most")
 _KEPT_LINES = 5000
 
 
@@ -39,9 +40,11 @@ class Output:
         return self._reached == len(_STAGES)
 
     def relay(self, line: str) -> None:
-        if self._hides:
+        if _FAULT.search(line):
+            self.failed()
+        if self._hides and _ROUTINE.search(line):
             self._lines.append(line)
-        if not (self._hides and _ROUTINE.search(line)):
+        else:
             print(line, file=sys.stderr, flush=True)
         for number, end in enumerate(_STAGES.values(), 1):
             if number > self._reached and end.search(line):
@@ -64,8 +67,8 @@ class Output:
 
     def ready(self) -> None:
         self._hides = False
-        self._lines.clear()
 
     def failed(self) -> None:
-        if self._lines:
-            print("vLLM's whole output:", *self._lines, sep="\n", file=sys.stderr, flush=True)
+        if self._hides and self._lines:
+            print(*self._lines, sep="\n", file=sys.stderr, flush=True)
+        self._hides = False
