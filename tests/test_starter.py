@@ -12,12 +12,13 @@ from vllm_forge.serving.stages import Output
 from vllm_forge.serving.starter import Starter
 
 MAIN = """
-import multiprocessing, os, resource, sys
+import multiprocessing, os, resource, signal, sys
 def main():
     {first}
     import vllm.entrypoints.cli.serve
     from vllm.v1.executor.multiproc_executor import engine
     resource.setrlimit(resource.RLIMIT_NOFILE, (321, 321))
+    signal.signal(signal.SIGUSR1, signal.SIG_IGN)
     os.environ["VLLM_LATE"] = sys.argv[1]
     {then}
     ours, theirs = multiprocessing.Pipe()
@@ -28,11 +29,12 @@ def main():
     sys.exit(started.exitcode)
 """
 EXECUTOR = """
-import json, multiprocessing, os, resource, sys, threading, time
+import json, multiprocessing, os, resource, signal, sys, threading, time
 print("imported", flush=True)
 EARLY = os.environ.get("VLLM_EARLY")
 {more}
 def worker(line):
+    signal.raise_signal(signal.SIGUSR1)
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     line.send([os.getppid(), os.environ["VLLM_LATE"], os.environ["VLLM_RANK"], EARLY, limit])
     line.recv()

@@ -11,6 +11,7 @@ import json
 import os
 import re
 import resource
+import signal
 import socket
 import sys
 from collections.abc import Collection, Mapping, Sequence
@@ -21,7 +22,7 @@ from typing import Any, NoReturn
 _READ_BY_PYTHON = re.compile(r"(VLLM|TORCHINDUCTOR|AITER)_\w+|NUMEXPR_MAX_THREADS|LOCAL_WORLD_SIZE")
 """Any other variable may be one that a library reads as it loads."""
 _READ_BY_OPENMP = re.compile(r"KMP_\w+|OMP_NUM_THREADS")
-_INHERITED = re.compile(r"(?m)^(?:Umask|[UG]id|Groups|Sig[BI]|Cap|NoNew|Seccomp|\w+_allowed).*")
+_INHERITED = re.compile(r"(?m)^(?:Umask|[UG]id|Groups|SigBlk|Cap|NoNew|Seccomp|\w+_allowed).*")
 _LIMITS = {getattr(resource, name) for name in dir(resource) if name.startswith("RLIMIT_")}
 _HARD_PAUSE = 2
 _MOST_FILES = 253
@@ -78,6 +79,8 @@ def _become(line: socket.socket, imported: Imported, counts: Sequence[int]) -> N
         os.close(file)
     keep(counts, imported, order["files"])
     imported.adopt(order["env"])
+    for number in order["ignored"]:
+        signal.signal(number, signal.SIG_IGN)
     sys.argv[:] = ["-c", "--multiprocessing-fork"]
     exec(order["code"], {})
     sys.exit()
@@ -104,7 +107,9 @@ def keep(counts: Sequence[int], imported: Imported, own: Collection[int] = ()) -
         for limit in _LIMITS:
             resource.prlimit(pid, limit, resource.getrlimit(limit))
         files = sorted({1, 2, *map(int, passed)})
-        order = json.dumps({"code": words[-2], "env": dict(os.environ), "files": files}).encode()
+        ignored = [n for n in signal.valid_signals() if signal.getsignal(n) is signal.SIG_IGN]
+        told = {"code": words[-2], "env": dict(os.environ), "files": files, "ignored": ignored}
+        order = json.dumps(told).encode()
         with line:
             socket.send_fds(line, [order[:1]], files)
             line.sendall(order[1:])
