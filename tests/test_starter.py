@@ -81,6 +81,8 @@ def start(tmp_path, monkeypatch):
         write(Path("ask.py"), "import sys, vllm.v1.executor.multiproc_executor\nint(sys.argv[1])")
         env, lines, reporter = {"PYTHONPATH": str(tmp_path / "site")}, [], mock.Mock()
         with Starter(reporter, Path(sys.executable), may_fork) as starter:
+            if may_fork:
+                starter.begin(env)
             assert not starter.ran(["ask.py", "no number"], env, 60)
             asked = starter.ran(["ask.py", "1"], env, 60)
             child = starter.serve([str(command), "x"], env | (later or {}), [1, 2], lines.append)

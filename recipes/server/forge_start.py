@@ -14,6 +14,7 @@ import re
 import runpy
 import signal
 import sys
+from contextlib import suppress
 from importlib.metadata import distribution
 from pathlib import Path
 from typing import Any, NoReturn
@@ -70,6 +71,8 @@ def _import() -> forge_spares.Imported:
     if not _imports_first(distribution("vllm").entry_points["vllm"].load()):
         _refuse("its `vllm` command does more before its imports than the one that we know")
     importlib.import_module(_WORKER)
+    with suppress(ImportError):
+        importlib.import_module("openai")  # the front end and the workers both come to need it
     gc.freeze()  # or each fork would copy every page that the collector looks at
     gc.enable()
     os.environ.__class__ = usual

@@ -14,7 +14,7 @@ from functools import partial
 from typing import Any
 
 from vllm_forge import backends, diagnose, process
-from vllm_forge.backends.hosts import assess
+from vllm_forge.backends.hosts import assess, machine
 from vllm_forge.context import Context, explain
 from vllm_forge.errors import HostError, RequestError
 from vllm_forge.installing import installation
@@ -111,18 +111,21 @@ def serve(ctx: Context, name: str, further: Sequence[str]) -> Iterator[dict[str,
     host, port = given.host or ctx.settings.host, given.port or ctx.settings.port
     if not given.uds:
         _check_address(ctx, host, port, given)
-    judged, backend = assess(ctx, name, installed, further), backends.for_result(installed.record)
+    here, backend = machine(ctx, installed.record), backends.for_result(installed.record)
     env, eager = launch.environment(ctx, installed), []
-    if not launch.compiles(ctx, given, judged.machine):
+    if not launch.compiles(ctx, given, here):
         eager = [] if given.enforce_eager else ["--enforce-eager"]
         # Even then, vLLM compiles parts of its sampler when a request first needs them.
         # With TORCH_COMPILE_DISABLE, those parts would raise an error.
         env.setdefault("TORCHDYNAMO_DISABLE", "1")
     environment = partial(backend.server_environment, ctx, installed.venv, env=env)
     # A device's driver does not survive a fork.
-    may_fork = not (judged.machine.has_own_memory or _START_METHOD in env)
+    may_fork = not (here.has_own_memory or _START_METHOD in env)
     output, failure = Output(), None
     with Starter(ctx.reporter, installed.venv.python, may_fork) as starter:
+        if may_fork:
+            starter.begin(environment(None))
+        judged = assess(ctx, name, installed, further)
         assert judged.vllm
         judged.vllm = replace(
             judged.vllm, ran=lambda script, seconds: starter.ran(script, environment(None), seconds)

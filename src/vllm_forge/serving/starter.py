@@ -27,14 +27,21 @@ class _Importer(ExitStack):
         self.on_line: Callable[[str], None] = lambda _: None
         self._answers: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
         self.refusal: str | None = None
-        with ExitStack() as stack, tempfile.TemporaryDirectory() as folder:
-            os.mkfifo(pipe := Path(folder, "orders"))
+        with ExitStack() as stack:
+            self._folder = tempfile.TemporaryDirectory()
+            os.mkfifo(pipe := Path(stack.enter_context(self._folder), "orders"))
             self._orders = stack.enter_context(os.fdopen(os.open(pipe, os.O_RDWR), "w"))
             self.child = stack.enter_context(
                 process.start([python, _SCRIPT, pipe], _NOWHERE, env=env, on_line=self._hear)
             )
-            self._answer()
             self.push(stack.pop_all())
+        self._is_importing = True
+
+    def wait(self) -> None:
+        if self._is_importing:
+            self._is_importing = False
+            self._answer()
+            self._folder.cleanup()
 
     def _hear(self, line: str) -> None:
         if line.startswith(_MARK):
@@ -74,11 +81,16 @@ class Starter(ExitStack):
         self._reporter, self._python, self._may_fork = reporter, python, may_fork
         self._importer: _Importer | None = None
 
+    def begin(self, env: Mapping[str, str]) -> None:
+        """Import meanwhile, in the hope that the server gets much the same `env`."""
+        self._importer = self.enter_context(_Importer(self._python, env))
+
     def _imported(self, env: Mapping[str, str]) -> _Importer:
         if self._importer and not (self._importer.refusal or self._importer.suits(env)):
             self._importer.close()
             self._importer = None
         self._importer = self._importer or self.enter_context(_Importer(self._python, env))
+        self._importer.wait()
         return self._importer
 
     def ran(self, script: process.Argv, env: Mapping[str, str], seconds: int) -> bool:
