@@ -111,6 +111,8 @@ def machine(ctx: Context, installed: Manifest | None) -> Machine | None:
     works = tuple(variant.dtypes)
     table = _abilities(ctx, variant, installed)
     lacking = [name for name, row in table.items() if not row.runs]
+    has_amx = "amx" in variant.features and "amx_tile" in ctx.host.flags
+    widened = ("float16",) if has_amx else ("bfloat16", "float16")
     return Machine(
         variant.name,
         False,
@@ -118,7 +120,7 @@ def machine(ctx: Context, installed: Manifest | None) -> Machine | None:
         works,
         numa.nodes(),
         resources.free_memory(),
-        widened=("bfloat16", "float16") if "products" in variant.tuning else (),
+        widened=widened if "products" in variant.tuning else (),
         quota=resources.cpu_quota(),
         shared_memory=resources.free_shared_memory(),
         abilities=table,
