@@ -7,6 +7,7 @@ import os
 import socket
 import subprocess
 import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
@@ -17,6 +18,8 @@ from vllm_forge.smoke.sandbox import Sandbox
 
 SCRIPTS = Path(__file__).with_name("scripts")
 CORES = sorted(os.sched_getaffinity(0))
+_PAUSE = 1.2
+"""After a request, the processes of a server keep a core busy for one second."""
 Ask = Callable[[str, int, int], Any]
 """Takes a measure of speed.py, a seed, and a number of new tokens."""
 Engine = AbstractContextManager[Ask]
@@ -32,6 +35,7 @@ def _running(python: Path, env: dict[str, str], log: Path, **engine: Any) -> Ite
             os.close(writing)
 
             def ask(*question: object) -> Any:
+                time.sleep(_PAUSE)
                 print(json.dumps(question), file=child.stdin, flush=True)
                 if not (line := answers.readline()):
                     raise SystemExit(f"An engine did not run. See {log}.")

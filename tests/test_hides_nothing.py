@@ -155,6 +155,7 @@ KEPT = {
     "int8-without-vnni",
     "expert-bias",
     "quantize",
+    "waiting",
     "four-bit-limits",
     "compile-cache",
     "usable-memory",
@@ -322,7 +323,7 @@ def test_a_fork_with_all_of_these_changes_gets_its_own_code(sources, plan_for, t
     own = {f: (fork / f).read_text() for f in (LAYERS, f"{LINEAR}/int8/cpu.py", PLATFORM)}
     tree.change(fork, tree.series((), plan.steering.patches), source_changes.CpuChanges(plan), None)
     fitted = source_changes.fitted(plan, fork)
-    assert fitted.tuning.applied == ("fma", "rounding", "quantized", "quantize")
+    assert fitted.tuning.applied == ("fma", "rounding", "quantized", "quantize", "waiting")
     assert fitted.left_out.keys() == REPORTED.keys() - tuning.table().keys() - {"optional-onednn"}
     for file, text in own.items():
         for word in ("take_over", "process_weights_for_onednn(", "AMX_MLA"):

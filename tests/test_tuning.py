@@ -31,7 +31,16 @@ PLAN = ("plan", "--target=cpu-x86", "--json")
         (
             ["--isa=avx512", "--tuning=on"],
             "cpu.avx512",
-            ["rounding", "products", *FORMATS, "sampling", "norms", "replay", "features"],
+            [
+                "rounding",
+                "products",
+                *FORMATS,
+                "sampling",
+                "norms",
+                "replay",
+                "waiting",
+                "features",
+            ],
         ),
         (["--isa=avx512-amx", "--vllm=0.33.0"], "cpu.avx512amx", ["products", *FORMATS[:3]]),
         (["--tuning=off"], "cpu.stock", []),
@@ -40,7 +49,7 @@ PLAN = ("plan", "--target=cpu-x86", "--json")
         (
             ["--target=cpu-aarch64", "--onednn=none"],
             "cpu.armv82.nodnnl",
-            [*FORMATS, "norms", "replay", "features"],
+            [*FORMATS, "norms", "replay", "waiting", "features"],
         ),
     ],
 )
@@ -79,7 +88,14 @@ def real_source(warm, tmp_path):
         whole = tree.unpacked(
             ctx, origin.released("vllm", catalog.release(version).source).fetch(ctx)
         )
-        for part in ("csrc/cpu", "vllm/config", "vllm/v1/worker", "vllm/model_executor", "vllm/ir"):
+        for part in (
+            "csrc/cpu",
+            "vllm/config",
+            "vllm/v1/worker",
+            "vllm/model_executor",
+            "vllm/ir",
+            "vllm/distributed",
+        ):
             shutil.copytree(whole / part, tmp_path / "source" / part)
         own = {"vllm/envs.py": (whole / "vllm/envs.py").read_text()}
         return tiny_vllm.write(tmp_path / "source", own)

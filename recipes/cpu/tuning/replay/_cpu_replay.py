@@ -79,7 +79,12 @@ _MOST_REQUESTS = 64
 """With more, Python is a small part of a step."""
 _INPUTS = ("input_ids", "positions")
 _OF_ATTENTION = ("query_start_loc", "seq_lens", "block_table", "scheduler_metadata")
-_OF_EACH_STEP = ("sample_tokens", "take_draft_token_ids", "check_health", "worker")
+_OF_EACH_STEP = (
+    "sample_tokens",
+    "take_draft_token_ids",
+    "check_health",
+    "next_kv_transfer_poll_time",
+)
 
 logger = init_logger(__name__)
 
