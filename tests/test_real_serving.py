@@ -142,6 +142,7 @@ def test_a_chat_model(served, forge, real_prefix):
         assert "serve.key" in {check["name"] for check in probed["checks"]}
         assert open_routes(ready["url"].removesuffix("/v1")) == {("GET", "/health")}
     assert "error: Interrupted" not in Path("server.log").read_text()
+    assert "Steps of decoding are replayed" in Path("server.log").read_text()
     assert (
         not {"triton", "cuda-bindings"} & records.installed(Venv(real_prefix).site_packages).keys()
     )
