@@ -16,7 +16,7 @@ pytestmark = [pytest.mark.result, pytest.mark.usefixtures("users_cache")]
 TABLE = tomli.loads((ROOT / "build_matrix/checks/models.toml").read_text())
 EVERY = [name for name, case in TABLE["cases"].items() if "format" in case or "engine" not in case]
 EVERY += ["gemma3", "lfm2", "embeddings", "reranking", "vision", "speech"]
-WHOLE = EVERY if os.environ.get("FORGE_TEST_ALL") else []
+WHOLE = EVERY if os.environ.get("FORGE_TEST_ALL") else ["four-bit-experts"]
 CHANGE = """
 import re, sys, torch
 from safetensors.torch import load_file, save_file

@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
 from vllm.transformers_utils.repo_utils import list_filtered_repo_files
 
-NEVER_NEEDED = re.compile(r"(g_idx\w*|_shape|input_scale_ub)$")
+NEVER_NEEDED = re.compile(r"(g_idx\w*|_shape|input_scale_ub|w\d+_input_global_scale)$")
 SMALL = 64
 """A loader may look at the values of a tensor up to this size."""
 
@@ -64,6 +64,11 @@ def loads_only_these(config: Any, model: Any) -> bool:
     )
 
 
+def lacks_biases(experts: Any) -> bool:
+    """GPTQ makes room for them in any case."""
+    return not getattr(getattr(experts, "moe_config", None), "has_bias", True)
+
+
 def missing(config: Any, model: Any, checkpoint: dict[str, Any]) -> list[str]:
     if not any(checkpoint.values()) or not loads_only_these(config, model):
         return []
@@ -79,6 +84,7 @@ def missing(config: Any, model: Any, checkpoint: dict[str, Any]) -> list[str]:
             not parameter.numel()
             or NEVER_NEEDED.search(name)
             or (name.endswith("qzeros") and not has_zeros)
+            or (name.endswith(("w13_bias", "w2_bias")) and lacks_biases(module))
             or isinstance(getattr(module, "quant_method", None), BaseKVCacheMethod)
         ):
             continue
