@@ -71,5 +71,6 @@ def test_lock_names_the_fingerprints_that_a_release_has_changed(context, warm_ca
     shutil.copy(seen.FOLDER / "0.35.0.toml", "seen")
     monkeypatch.setattr(seen, "FOLDER", Path("seen"))
     result = matrix.lock(context(cache=warm_cache, vllm="0.36.0", out=Path.cwd()))
-    assert (result["seen"], [*result["changed"]]) == ("0.35.0", ["attention", "amx-only-bfloat16"])
+    changed = ["attention", "eight-bit", "formats", "replay", "amx-only-bfloat16"]
+    assert (result["seen"], [*result["changed"]]) == ("0.35.0", changed)
     assert "  csrc/cpu/cpu_attn_vec.hpp::TileGemm82" in render.lock(result)
