@@ -279,21 +279,23 @@ class Anything(dict):
 
 
 def run_alone(path, name, arguments):
-    """The calls of the user's line, when the function runs with stand-ins for all else."""
+    """Whether the function gets to the user's line, when it runs with stand-ins for all else."""
     nodes = (each for each in ast.walk(ast.parse(path.read_bytes())) if hasattr(each, "body"))
     function = next(
         each for each in nodes if MARK in ast.unparse(each) and getattr(each, "name", "") == name
     )
-    function.decorator_list, names = [], Anything(super=MagicMock(), users_line=MagicMock())
+    # The run ends at that line: a later loop over a stand-in's attributes would never end.
+    line = MagicMock(side_effect=StopIteration)
+    function.decorator_list, names = [], Anything(super=MagicMock(), users_line=line)
     function.args.args += function.args.kwonlyargs
     function.args.kwonlyargs, function.args.kw_defaults, function.args.defaults = [], [], []
     names["__builtins__"] = {"__import__": MagicMock()}
     exec(f"from __future__ import annotations\n{ast.unparse(function)}", names | {}, made := {})
     runnable = type(run_alone)(made[name].__code__, names)
     names["RotaryEmbedding"].forward_cpu = runnable
-    with suppress(Exception):  # what comes after the user's line may need the real thing
+    with suppress(StopIteration):
         runnable(*(arguments.get(each.arg, MagicMock()) for each in function.args.args))
-    return names["users_line"].call_count
+    return line.called
 
 
 def tensor(dimensions):
@@ -313,7 +315,7 @@ def test_a_line_in_a_function_that_we_edit_runs_or_is_reported(sources, plan_for
         if step not in source_changes.find(plan_for(version), source).misfits:
             assert "return" not in edit.first or step == "rotary-heads"
             tree.apply(edits.NamedPatch(step, (edit,)), source)
-            assert run_alone(path, name, {"query": tensor(3), "key": tensor(3)}) == 1
+            assert run_alone(path, name, {"query": tensor(3), "key": tensor(3)})
 
 
 def test_a_fork_with_all_of_these_changes_gets_its_own_code(sources, plan_for, tmp_path):

@@ -98,6 +98,7 @@ def test_further_arguments_arrive_whole_and_win(result, either):
 
 def write_environment():
     write(Path("vllm-env/bin/vllm"), ECHO)
+    write(Path("vllm-env/bin/python"), "#!/bin/sh\nexit 1\n")
     write(Path("vllm-env/lib/python3.12/site-packages/file"), "")
     write(Path("vllm-env/lib/libiomp5.so"), "")
     Path("vllm-env/vllm-forge").mkdir()

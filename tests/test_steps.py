@@ -3,6 +3,7 @@
 import ctypes
 import math
 import zipfile
+from contextlib import suppress
 
 import pytest
 import tomli_w
@@ -91,8 +92,9 @@ def kernels(project, context):
         wheel = next(pipeline.build(*open_job(ctx))[0].glob("*.whl"))
         with zipfile.ZipFile(wheel) as archive:
             archive.extractall(folder := project.folder / wheel.stem)
-        for name in ("libc10.so", "libtorch_cpu.so"):
-            ctypes.CDLL(next(project.cache.glob(f"torch/*/torch/lib/{name}")), ctypes.RTLD_GLOBAL)
+        for path in sorted(project.cache.glob("torch/*/torch/lib/*.so")):
+            with suppress(OSError):  # Arm's may be among them
+                ctypes.CDLL(path, ctypes.RTLD_GLOBAL)
         return ctypes.CDLL(folder / "vllm/_C_AVX2.abi3.so")
 
     return build
