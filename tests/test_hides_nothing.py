@@ -23,7 +23,7 @@ from vllm_forge.backends.cpu.compile import probes, seen, source_changes, steps,
 from vllm_forge.cli.terminal import Plain
 from vllm_forge.context import Context
 from vllm_forge.matrix import catalog
-from vllm_forge.sources import edits, origin, tree
+from vllm_forge.sources import edits, origin, syntax, tree
 
 pytestmark = pytest.mark.toolchain
 LISTED = [each.version for each in cpu.releases(cpu.targets()["cpu-x86"])]
@@ -308,9 +308,7 @@ def tensor(dimensions):
 def test_a_line_in_a_function_that_we_edit_runs_or_is_reported(sources, plan_for, step, edit):
     version = "0.32.0" if step == "slot-mapping-without-triton" else NEWEST
     source, name = sources(version), edit.function.rpartition(".")[2]
-    stem = edit.module.replace(".", "/").replace("*", "**/*")
-    files = [*source.glob(f"{stem}.py"), *source.glob(f"{stem}/__init__.py")]
-    path = next(each for each in files if f"def {name}(" in each.read_text())
+    path = syntax._modules(edit, source)[0]
     with changed(path, in_python(name)):
         if step not in source_changes.find(plan_for(version), source).misfits:
             assert "return" not in edit.first or step == "rotary-heads"

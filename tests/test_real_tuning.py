@@ -62,6 +62,12 @@ def test_steps_are_replayed_only_where_that_changes_nothing(real_prefix, tmp_pat
     assert not reasons
 
 
+def test_a_process_that_sleeps_between_steps_does_not_miss_its_turn(real_prefix):
+    argv = [real_prefix / "bin/python", ROOT / "tests/support/waiting.py"]
+    found = json.loads(subprocess.check_output(argv).splitlines()[-1])
+    assert found == {"lost": 0, "longest_sleep_ms": 10}
+
+
 def test_speculation_changes_no_token_of_any_kind_of_request(real_prefix):
     ngrams = {"method": "ngram", "prompt_lookup_min": 1, "prompt_lookup_max": 3}
     drafts = [{"method": "draft_model", "model": MODEL}] if os.environ.get("FORGE_TEST_ALL") else []

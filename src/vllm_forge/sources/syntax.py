@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
@@ -98,8 +99,9 @@ def _edit_named(body: Sequence[cst.CSTNode], names: Sequence[str], edit: Edit) -
 def _modules(edit: Edit, tree: Path) -> list[Path]:
     stem = tree / edit.module.replace(".", "/")
     if stem.name == "*" and edit.function:
-        defined = f"def {edit.function.rpartition('.')[2]}(".encode()
-        if found := [path for path in stem.parent.rglob("*.py") if defined in path.read_bytes()]:
+        owner, _, name = edit.function.rpartition(".")
+        defined = re.compile(rf"(?m){'' if owner else '^'}def {name}\(".encode())
+        if found := [p for p in stem.parent.rglob("*.py") if defined.search(p.read_bytes())]:
             return found
         raise NotFound(f"no module of {edit.module} has a function {edit.function}")
     files = (stem / "__init__.py", stem.with_suffix(".py"))

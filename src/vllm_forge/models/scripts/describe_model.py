@@ -37,8 +37,8 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 ANSWER = Path(sys.argv[1])
-TOWER = re.compile(r"vis(ual|ion)|audio|encoder\.|projector|connector|\.(gate|router)$")
-"""Encoders and routers, which checkpoints leave unquantised."""
+TOWER = re.compile(r"vis(ual|ion)|audio|encoder\.|projector|connector|\.(gate|router|kv_b_proj)$")
+"""The layers that a checkpoint, or --quantize, may leave unquantised."""
 
 
 class Refusal(Exception):
