@@ -152,6 +152,7 @@ FILES = {
     "vllm/utils/cpu_triton_utils.py": "def _compute_slot_mapping_kernel_impl(block_size): ...\n",
     "vllm/v1/structured_output/backend_guidance.py": "",
     "vllm/model_executor/layers/rotary_embedding/base.py": ROTARY,
+    "vllm/model_executor/layers/fused_moe/router.py": "def select_experts(): ...\n",
     "vllm/model_executor/kernels/linear/int8/cpu.py": INT8,
     "vllm/model_executor/kernels/linear/mixed_precision/cpu.py": (
         "class CPUWNA16LinearKernel:\n    def can_implement(cls, c): ...\n"
