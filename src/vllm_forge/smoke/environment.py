@@ -23,6 +23,8 @@ from vllm_forge.store.digest import file_sha256
 SCRIPTS = Path(__file__).with_name("scripts")
 TORCH_ALONE = {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
 """Or an installed torch-npu would break `import torch` wherever CANN is not set up."""
+SHARES_CORES = {"OMP_WAIT_POLICY": "passive"}
+"""Beside other work, a thread that spins takes the core from the one that it waits for."""
 MEMORY_MIB = 1024
 """What `prepare` needs with the tiny model."""
 _ANY_GLIBC = "manylinux_2_39"
@@ -103,7 +105,7 @@ def _reference(ctx: Context, shared: CheckEnvironment) -> Path:
                 out=out,
                 model=model,
             )
-            env = process.environment() | TORCH_ALONE | {"HF_HUB_OFFLINE": "1"}
+            env = process.environment() | TORCH_ALONE | SHARES_CORES | {"HF_HUB_OFFLINE": "1"}
             ctx.run(argv, failure, env=env, cwd=out)
 
     files = sorted(model.iterdir()) if model else []

@@ -15,7 +15,7 @@ from vllm_forge.context import Context, blame_host, explain
 from vllm_forge.envs import uv
 from vllm_forge.host import resources
 from vllm_forge.smoke import levels
-from vllm_forge.smoke.environment import SCRIPTS, CheckEnvironment, script
+from vllm_forge.smoke.environment import SCRIPTS, SHARES_CORES, CheckEnvironment, script
 from vllm_forge.smoke.scripts.forge_report import MARK
 from vllm_forge.wheels.checks import Check, failed
 from vllm_forge.wheels.wheel import Wheel
@@ -100,7 +100,7 @@ class Sandbox:
                 fields = json.loads(line.removeprefix(MARK))
                 reported.append(Check(**fields | {"name": checks[fields["name"]]}))
 
-        child = self.run(path, env, on_line=listen, **arguments)
+        child = self.run(path, {**SHARES_CORES, **(env or {})}, on_line=listen, **arguments)
         silent: Sequence[str] = list(checks.values())[len(reported) :]
         if failed(reported):
             blame_host(child)

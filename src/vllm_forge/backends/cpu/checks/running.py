@@ -48,7 +48,7 @@ _IN_FORKS = {
     "TORCHDYNAMO_DISABLE": "1",  # `serve` has proved the compiled path, which takes minutes
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "OMP_NUM_THREADS": "2",  # more than one, so that a kernel has to divide its work
-    "OMP_WAIT_POLICY": "passive",
+    **environment.SHARES_CORES,
     sandbox.RARE_COLLECTION: "",  # their garbage holds large tensors
 }
 """For the levels that run several cases at once."""
